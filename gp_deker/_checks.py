@@ -1,0 +1,38 @@
+"""Checks of user input that several parts of the package share."""
+
+import math
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Like ``tensor.isfinite().all()``, in one pass and with no temporary."""
+    return tensor.numel() == 0 or all(math.isfinite(extreme) for extreme in torch.aminmax(tensor.detach()))
+
+
+def check_finite(name: str, tensor: Tensor) -> None:
+    if not is_finite(tensor):
+        bad = (~tensor.isfinite()).nonzero()
+        first = tuple(bad[0].tolist())
+        raise ValueError(
+            f"{name} must be finite, but holds {len(bad)} NaN or infinite value(s), the first being "
+            f"{tensor[first].item()} at index {first}. Drop or impute those rows."
+        )
+
+
+def check_number(name: str, value: object, *, allow_zero: bool) -> float:
+    """``value`` as a float, if it is a finite number above zero, or zero where that is allowed."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (0 < number < math.inf or (allow_zero and number == 0)):
+        raise ValueError(f"{name} must be a finite number {'≥' if allow_zero else '>'} 0; got {name}={value!r}.")
+    return number
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}; got {name}={value!r}.")
+    return int(value)

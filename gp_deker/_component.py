@@ -1,0 +1,50 @@
+"""What activations, families and data maps have in common: a name, and a description that can be saved."""
+
+import difflib
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+
+class Component:
+    """An immutable part of a kernel's structure."""
+
+    def __repr__(self) -> str:
+        settings = (f"{name}={_describe(value)}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Copies of a kernel share their parts, and so their compiled code.
+        return self
+
+
+def _describe(value: Any) -> str:
+    """Like ``repr``, but the same in every process, since a ``state_dict`` holds it."""
+    if isinstance(value, functools.partial):
+        return f"partial({_describe(value.func)}, {value.args}, {value.keywords})"
+    if hasattr(value, "__name__"):
+        return str(value.__name__)
+    return type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
+
+
+def list_choices(received: object, choices: Iterable[str]) -> str:
+    """The end of an error message about a name that is not among ``choices``."""
+    choices = list(choices)
+    close = difflib.get_close_matches(str(received).lower(), choices, n=1)
+    suggestion = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{suggestion}The choices are {', '.join(map(repr, choices))}"
+
+
+Part = TypeVar("Part", bound=Component)
+
+
+def resolve(argument: str, value: object, base: type, named: Mapping[str, Callable[[], Part]]) -> Part:
+    """The component that a constructor argument stands for."""
+    if isinstance(value, base):
+        return value  # type: ignore[return-value]
+    if isinstance(value, str) and value in named:
+        return named[value]()
+    if isinstance(value, type) and issubclass(value, base):
+        raise TypeError(f"{argument}={value.__name__} is a class. Pass an instance: {value.__name__}().")
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"Unknown {argument}={value!r}. {list_choices(value, named)}, or an instance of {base.__name__}.")

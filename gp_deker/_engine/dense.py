@@ -1,0 +1,102 @@
+"""A dense kernel matrix, or its paired entries, with memory that does not grow with depth."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._first_order import first_order, refuse_second_derivative
+from .._recursions.interface import Recursion, RowTerms, Runner, run_eagerly
+from .tiles import Tile, Tiling, tile_budget
+
+#: Picks the runner for a recursion and a number of entries.
+RunnerChoice = Callable[[Recursion, int], Runner]
+
+
+def matrix(recursion: Recursion, left: RowTerms, right: RowTerms, choose_runner: RunnerChoice) -> Tensor:
+    """All entries between two sets of rows. Pass one object twice to have only one triangle computed."""
+    one, two = _any_term(left), _any_term(right)
+    batch_shape = one.shape[:-2] if one.shape[:-2] == two.shape[:-2] else _broadcast(one, two)
+    shape = (batch_shape.numel(), one.size(-2), two.size(-2))
+    size = shape[0] * shape[1] * shape[2]
+    if torch.jit.is_tracing():
+        return recursion.entries(left, right, run_eagerly)
+
+    budget = tile_budget(recursion.cost, one.device)
+    symmetric = left is right
+    run = choose_runner(recursion, size // 2 if symmetric and size > budget else size)
+    if size <= budget:
+        return first_order(recursion.entries(left, right, run))
+
+    terms = [
+        term.expand(*batch_shape, *term.shape[-2:]).reshape(shape[0], *term.shape[-2:])
+        for group in (left if symmetric else left + right)
+        for term in group
+    ]
+    tiling = Tiling(recursion, run, tuple(map(len, left)), shape, symmetric, budget)
+    return _TiledMatrix.apply(tiling, *terms).view(*batch_shape, *shape[1:])
+
+
+def paired(recursion: Recursion, left: RowTerms, right: RowTerms, choose_runner: RunnerChoice) -> Tensor:
+    """The entries between the i-th left and the i-th right row: a batch of 1 x 1 matrices."""
+    left, right = (tuple(tuple(term.unsqueeze(-2) for term in group) for group in side) for side in (left, right))
+    return matrix(recursion, left, right, choose_runner)[..., 0, 0]
+
+
+def _any_term(terms: RowTerms) -> Tensor:
+    return next(group[0] for group in terms if group)
+
+
+def _broadcast(one: Tensor, two: Tensor) -> torch.Size:
+    return torch.broadcast_tensors(one[..., :1, :1], two[..., :1, :1])[0].shape[:-2]
+
+
+class _TiledMatrix(torch.autograd.Function):
+    @staticmethod
+    def forward(tiling: Tiling, *terms: Tensor) -> Tensor:
+        result = terms[0].new_empty(tiling.shape)
+        terms = tuple(term.detach() for term in terms)
+        for tile in tiling:
+            values = tiling.values(tile, terms)
+            result[tile.batch, tile.rows, tile.columns] = values
+            if tile.mirrored:
+                result[tile.batch, tile.columns, tile.rows] = values.mT
+        return result
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.tiling, *terms = inputs
+        ctx.save_for_backward(*terms)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_TiledGradient.apply(ctx.tiling, ctx.needs_input_grad[1:], gradient, *ctx.saved_tensors)
+
+
+class _TiledGradient(torch.autograd.Function):
+    """The backward pass as a function of its own: ``torch.func`` can call it, and differentiating it raises."""
+
+    @staticmethod
+    def forward(tiling: Tiling, wanted: Sequence[bool], gradient: Tensor, *terms: Tensor) -> tuple[Tensor | None, ...]:
+        def cotangent(tile: Tile) -> Tensor:
+            part = gradient[tile.batch, tile.rows, tile.columns]
+            return part + gradient[tile.batch, tile.columns, tile.rows].mT if tile.mirrored else part
+
+        return tuple(tiling.pull_back(terms, wanted, cotangent))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        refuse_second_derivative()
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: tuple[Any, ...], tiling: Tiling, wanted: Sequence[bool], gradient: Tensor, *terms: Tensor
+    ) -> tuple[tuple[Tensor | None, ...], tuple[int | None, ...]]:
+        slices = [_TiledGradient.apply(tiling, wanted, part, *terms) for part in gradient.unbind(in_dims[2])]
+        stacked = tuple(None if parts[0] is None else torch.stack(parts) for parts in zip(*slices, strict=True))
+        return stacked, tuple(None if result is None else 0 for result in stacked)

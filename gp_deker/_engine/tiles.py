@@ -1,0 +1,102 @@
+"""Cutting a batch of matrices into tiles, and the value and pullback of one tile."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._recursions.interface import Recursion, RowTerms, Runner, Tensors
+
+# On a CPU a tile's temporaries should stay in cache, and all its layers, kept for backward, in about 100 MB.
+_MAX_ENTRIES = 160_000
+_MAX_ENTRIES_TIMES_COST = 2**20
+# An accelerator needs larger tiles to hide the cost of a launch.
+_ACCELERATOR_FACTOR = 32
+
+
+def tile_budget(cost: int, device: torch.device) -> int:
+    """The most entries in a tile, batch dimension included."""
+    entries = min(_MAX_ENTRIES, max(1024, _MAX_ENTRIES_TIMES_COST // cost))
+    return entries if device.type == "cpu" else entries * _ACCELERATOR_FACTOR
+
+
+class Tile(NamedTuple):
+    batch: slice
+    rows: slice
+    columns: slice
+    #: Whether the tile also stands for its mirror image across the diagonal.
+    mirrored: bool
+
+
+def _split(size: int, longest: int) -> list[slice]:
+    count = math.ceil(size / longest)
+    return [slice(i * size // count, (i + 1) * size // count) for i in range(count)]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A ``batch x rows x columns`` matrix, as a function of flat row terms that are ``batch x n x k`` each.
+
+    The terms of the left rows come first. Those of the right rows follow, unless the matrix is symmetric.
+    """
+
+    recursion: Recursion
+    run: Runner
+    group_sizes: tuple[int, ...]
+    shape: tuple[int, int, int]
+    symmetric: bool
+    budget: int
+
+    def __iter__(self) -> Iterator[Tile]:
+        batch, rows, columns = self.shape
+        width = min(columns, max(math.isqrt(self.budget), self.budget // rows))
+        height = width if self.symmetric else min(rows, self.budget // width)
+        batches = _split(batch, max(1, self.budget // (width * height)))
+        for part, down, across in product(batches, _split(rows, height), _split(columns, width)):
+            if not self.symmetric or down.start <= across.start:
+                yield Tile(part, down, across, self.symmetric and down != across)
+
+    def values(self, tile: Tile, terms: Tensors) -> Tensor:
+        return self._entries([terms[i][index] for i, index in self._locations(tile)])
+
+    def pull_back(
+        self, terms: Tensors, wanted: Sequence[bool], cotangent: Callable[[Tile], Tensor]
+    ) -> list[Tensor | None]:
+        """The terms' gradients, given each tile's. Tiles are recomputed, so only one graph is alive at a time."""
+        gradients: list[Tensor | None] = [None] * len(terms)
+        terms = tuple(term.detach() for term in terms)
+        for tile in self:
+            locations = list(self._locations(tile))
+            pieces = [terms[i][index].requires_grad_(wanted[i]) for i, index in locations]
+            with torch.enable_grad():
+                values = self._entries(pieces)
+            if not values.requires_grad:
+                continue
+            leaves = [(piece, *place) for piece, place in zip(pieces, locations, strict=True) if piece.requires_grad]
+            parts = torch.autograd.grad(values, [leaf[0] for leaf in leaves], cotangent(tile), allow_unused=True)
+            for part, (_, i, index) in zip(parts, leaves, strict=True):
+                if part is not None:
+                    total = gradients[i]
+                    if total is None:
+                        total = gradients[i] = terms[i].new_zeros(terms[i].shape)
+                    total[index].add_(part)
+        return gradients
+
+    def _locations(self, tile: Tile) -> Iterator[tuple[int, tuple[slice, slice]]]:
+        """Which term, and which part of it, goes into each argument of the tile."""
+        count = sum(self.group_sizes)
+        yield from ((i, (tile.batch, tile.rows)) for i in range(count))
+        first = 0 if self.symmetric else count
+        yield from ((first + i, (tile.batch, tile.columns)) for i in range(count))
+
+    def _entries(self, pieces: Sequence[Tensor]) -> Tensor:
+        stream = iter(pieces)
+
+        def take() -> RowTerms:
+            return tuple(tuple(islice(stream, size)) for size in self.group_sizes)
+
+        return self.recursion.entries(take(), take(), self.run)

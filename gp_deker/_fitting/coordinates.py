@@ -1,0 +1,87 @@
+"""A model's parameters as one vector in which an optimiser's steps do not depend on the data's units."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gpytorch.constraints import Interval
+from gpytorch.means import Mean
+from gpytorch.models import ExactGP
+from numpy.typing import NDArray
+from torch import Tensor
+
+Vector = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class _Coordinate:
+    """A positive parameter by the logarithm of its value, any other by its raw value in ``unit``."""
+
+    parameter: torch.nn.Parameter
+    constraint: Interval | None
+    unit: float
+
+    @property
+    def logarithmic(self) -> bool:
+        return self.constraint is not None and bool((self.constraint.lower_bound >= 0).all())
+
+    def read(self) -> Tensor:
+        raw = self.parameter.detach().double()
+        return self.constraint.transform(raw).log() if self.constraint and self.logarithmic else raw / self.unit
+
+    def raw(self, position: Tensor) -> Tensor:
+        if self.constraint and self.logarithmic:
+            return self.constraint.inverse_transform(position.exp())
+        return position * self.unit
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        everywhere = torch.full_like(self.parameter, math.inf, dtype=torch.float64)
+        if self.constraint is None or (self.constraint.enforced and not self.logarithmic):
+            return -everywhere, everywhere
+        lower, upper = (bound.double().expand_as(everywhere) for bound in self.constraint)
+        if not self.logarithmic:
+            return lower / self.unit, upper / self.unit
+        # On an enforced bound the raw value would be infinite.
+        limits = torch.finfo(self.parameter.dtype)
+        margin = max(1e-9, 8 * limits.eps)
+        return lower.clamp_min(math.sqrt(limits.tiny)).log() + margin, upper.log() - margin
+
+
+class Coordinates:
+    """All of a model's parameters that require a gradient."""
+
+    def __init__(self, model: ExactGP, target_scale: float) -> None:
+        of_means = {each for module in model.modules() if isinstance(module, Mean) for each in module.parameters()}
+        self._parts = [
+            _Coordinate(parameter, constraint, target_scale if parameter in of_means else 1.0)
+            for _, parameter, constraint in model.named_parameters_and_constraints()
+            if parameter.requires_grad
+        ]
+        self.parameters = [part.parameter for part in self._parts]
+        bounds = [part.bounds() for part in self._parts]
+        self.lower, self.upper = (_flatten([pair[side] for pair in bounds]) for side in (0, 1))
+
+    def read(self) -> Vector:
+        """Where the model stands, moved inside the bounds."""
+        return _flatten([part.read() for part in self._parts]).clip(self.lower, self.upper)
+
+    def write(self, position: Vector) -> None:
+        with torch.no_grad():
+            for part, piece in zip(self._parts, self._split(position), strict=True):
+                part.parameter.copy_(part.raw(piece))
+
+    def gradient(self, objective: Tensor, position: Vector) -> Vector:
+        """The gradient at ``position``, which is where the model stood when ``objective`` was computed."""
+        of_raws = torch.autograd.grad(objective, self.parameters, materialize_grads=True)
+        pieces = [piece.requires_grad_() for piece in self._split(position)]
+        raws = [part.raw(piece) for part, piece in zip(self._parts, pieces, strict=True)]
+        return _flatten(list(torch.autograd.grad(raws, pieces, [each.double() for each in of_raws])))
+
+    def _split(self, position: Vector) -> list[Tensor]:
+        pieces = torch.tensor(position, device="cpu").split([each.numel() for each in self.parameters])
+        return [piece.view(each.shape).to(each.device) for piece, each in zip(pieces, self.parameters, strict=True)]
+
+
+def _flatten(tensors: list[Tensor]) -> Vector:
+    return np.concatenate([np.empty(0), *(tensor.detach().cpu().numpy().ravel() for tensor in tensors)])

@@ -1,0 +1,79 @@
+"""L-BFGS-B from one start, around points where the objective cannot be computed."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import Bounds, OptimizeResult, minimize
+
+from .coordinates import Vector
+
+# The search has stalled when _WINDOW iterations gain less than _STALL nats in total.
+_WINDOW = 10
+_STALL = 1e-3
+# A stall is convergence if no coordinate's slope, in nats per data point, is above this.
+_FLAT = 1e-2
+# A later start is dropped if, after this many iterations, it is behind the earlier one at the same age.
+_GRACE = 15
+
+#: Gives the loss in nats per data point and its gradient, or ``None`` where they cannot be computed.
+Objective = Callable[[Vector], tuple[float, Vector] | None]
+
+
+class Search:
+    """A minimisation whose best point so far can be read at any time, also after an exception."""
+
+    def __init__(self, objective: Objective, start: Vector, bounds: Bounds, points: int) -> None:
+        self._objective, self._bounds, self._stall = objective, bounds, _STALL / points
+        self.position, self.loss, self._gradient = start, math.inf, np.zeros_like(start)
+        self.history: list[float] = []
+        self.converged = False
+
+    def run(self, max_iter: int, rival: "Search | None", on_iteration: Callable[["Search"], None]) -> None:
+        def callback(intermediate_result: OptimizeResult) -> None:
+            self.history.append(self.loss)
+            on_iteration(self)
+            stalled = len(self.history) > first + _WINDOW and self.history[-_WINDOW - 1] - self.loss < self._stall
+            if stalled or self._trails(rival):
+                raise StopIteration
+
+        self._evaluate(self.position)
+        self.converged = self.position.size == 0
+        # A backed-off step can spoil the curvature estimate and stop L-BFGS-B early, so it restarts while that pays.
+        while self.loss < math.inf and not self.converged and len(self.history) < max_iter and not self._trails(rival):
+            before, first = self.loss, len(self.history)
+            options = {"maxiter": max_iter - first, "maxcor": 30, "ftol": 1e-11, "gtol": 1e-7}
+            minimize(
+                self._evaluate,
+                self.position,
+                jac=True,
+                method="L-BFGS-B",
+                bounds=self._bounds,
+                callback=callback,
+                options=options,
+            )
+            self.converged = len(self.history) < max_iter and not self._trails(rival) and self._slope() < _FLAT
+            if before - self.loss < self._stall:
+                break
+
+    def _evaluate(self, position: Vector) -> tuple[float, Vector]:
+        if self.loss < math.inf and np.array_equal(position, self.position):
+            return self.loss, self._gradient.copy()
+        result = self._objective(position)
+        if result is None:
+            # A line search cannot interpolate an infinity. This finite step up makes it fall back towards the best.
+            rise = 1 + abs(float(self._gradient @ (position - self.position)))
+            return self.loss + rise, np.zeros_like(position)
+        if result[0] < self.loss:
+            self.position, self.loss, self._gradient = position.copy(), result[0], result[1].copy()
+        return result
+
+    def _slope(self) -> float:
+        downhill = (self.position - self._gradient).clip(self._bounds.lb, self._bounds.ub)
+        return float(np.abs(downhill - self.position).max())
+
+    def _trails(self, rival: "Search | None") -> bool:
+        age = len(self.history)
+        if rival is None or not rival.history or age < _GRACE:
+            return False
+        return self.loss > rival.history[min(age, len(rival.history)) - 1]

@@ -1,0 +1,105 @@
+"""A starting point for the optimiser that suits the scale of the data."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from gpytorch import Module
+from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.means import ConstantMean
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from ..kernels import DEKERKernel
+from ..kernels._network import NetworkKernel
+
+_NOISE_SHARE = 0.03
+
+
+def target_variance(targets: Tensor) -> Tensor:
+    """The variance along the last dimension, without missing values. For constant targets, their square or 1."""
+    variance = (targets - targets.nanmean(-1, keepdim=True)).square().nanmean(-1)
+    square = targets.square().nanmean(-1)
+    constant = variance <= torch.finfo(variance.dtype).eps ** 1.5 * square
+    return torch.where(constant, torch.where(square > 0, square, 1.0), variance)
+
+
+@torch.no_grad()
+def scale_to_data(model: ExactGP) -> None:
+    """Set lengthscales, amplitude, mean and noise from the data's spread. Frozen parameters are left alone."""
+    prior = model(*model.train_inputs)
+    targets = model.train_targets.flatten(-len(prior.event_shape)).to(prior.mean)
+    for module in model.modules():
+        if isinstance(module, ConstantMean):
+            _set(module, "constant", targets.nanmean(-1))
+    for module in model.likelihood.modules():
+        for name in ("noise", "task_noises"):
+            _set(module, name, _NOISE_SHARE * target_variance(targets).unsqueeze(-1))
+
+    covariance = prior.lazy_covariance_matrix
+    if not isinstance(covariance, LazyEvaluatedKernelTensor):
+        return
+    for kernel, x in _with_inputs(covariance.kernel, covariance.x1):
+        if kernel.has_lengthscale:
+            _set(kernel, "lengthscale", _lengthscale(kernel, x))
+
+    prior = model(*model.train_inputs)
+    excess = (targets - prior.mean.flatten(-len(prior.event_shape))).square().nanmean(-1)
+    variance = prior.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).mean(-1)
+    _amplify(covariance.kernel, torch.maximum(excess, target_variance(targets)) / variance)
+
+
+def _children(module: torch.nn.Module) -> Iterator[Kernel]:
+    for child in module.children():
+        yield from [child] if isinstance(child, Kernel) else _children(child)
+
+
+def _with_inputs(kernel: Kernel, x: Tensor) -> Iterator[tuple[Kernel, Tensor]]:
+    """The kernel and all inside it, each with the columns that it sees."""
+    yield kernel, x
+    for child in _children(kernel):
+        # A ScaleKernel has already applied the active_dims of its base kernel.
+        selects = child.active_dims is not None and not isinstance(kernel, ScaleKernel)
+        yield from _with_inputs(child, x.index_select(-1, child.active_dims) if selects else x)
+
+
+def _lengthscale(kernel: Kernel, x: Tensor) -> Tensor:
+    spread = target_variance(x.mT.to(kernel.dtype)).unsqueeze(-2)
+    if kernel.lengthscale.size(-1) != spread.size(-1):
+        spread = spread.mean(-1, keepdim=True)
+    # Network kernels divide by the number of features themselves.
+    return spread.sqrt() * (1.0 if isinstance(kernel, NetworkKernel) else math.sqrt(x.size(-1)))
+
+
+def _amplify(kernel: Kernel, factor: Tensor) -> None:
+    """Multiply the kernel by about ``factor``, through whichever of its parameters can."""
+    if isinstance(kernel, ScaleKernel):
+        _set(kernel, "outputscale", kernel.outputscale * factor)
+        return
+    for child in _children(kernel):
+        _amplify(child, factor)
+
+    powers: dict[str, float] = {}
+    if isinstance(kernel, NetworkKernel):
+        powers = {"bias_variance": 1, "lengthscale": -0.5} if kernel.activation._homogeneous else {}
+    elif isinstance(kernel, DEKERKernel):
+        homogeneous = kernel.family._homogeneous and kernel.data_map._homogeneous
+        powers = {"bias_variance": 1, "lengthscale": -0.5} if homogeneous else {"data_variance": 1, "data_mean": 0.5}
+    for name, power in powers.items():
+        _set(kernel, name, getattr(kernel, name) * factor[..., None, None] ** power)
+
+
+def _set(module: Module, name: str, value: Tensor) -> None:
+    """Set a learnable parameter as near to ``value`` as its shape and constraint allow."""
+    raw = getattr(module, f"raw_{name}", None)
+    if not isinstance(raw, torch.nn.Parameter) or not raw.requires_grad:
+        return
+    value = value.expand(torch.broadcast_shapes(value.shape, raw.shape))
+    value = value.sum_to_size(raw.shape) * (raw.numel() / value.numel())
+    constraint = getattr(module, f"raw_{name}_constraint", None)
+    if constraint is not None:
+        lower, upper = constraint
+        margin = torch.minimum((upper - lower) / 100, lower.abs().nan_to_num(posinf=1.0))
+        value = constraint.inverse_transform(value.clamp(lower + margin, upper - margin))
+    raw.copy_(torch.where(value.isfinite(), value, raw))

@@ -1,0 +1,182 @@
+"""The predictive distribution at any time of training."""
+
+import math
+from typing import get_args
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from gpytorch.models import ExactGP
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from .._checks import check_finite, check_number
+from .._component import list_choices
+from .._models import check_targets
+from .covariance import LazyCovariance, Moments
+from .dynamics import Decomposition, Dynamics, Projection
+from .schedule import Amount, Schedule
+from .snapshot import Snapshot, Train
+
+
+class GradientFlow:
+    """What an ensemble of infinitely wide networks predicts while it trains on the loss ``Σ(f - y)²/(2n)``.
+
+    The mean, kernel, data and noise are read from the model at every call. One eigendecomposition serves all times,
+    and is kept until one of those changes. The work is done in float64, whatever the model's dtype.
+
+    :param model: An ``ExactGP``. Targets of shape ``(outputs, n)`` share the kernel and its decomposition.
+    :param train: ``"all"`` trains every layer, and needs an :class:`NNGPKernel` or an :class:`NTKernel`, bare or
+        scaled. ``"readout"`` trains the last layer, takes any kernel, and ends at the GP posterior.
+    :param learning_rate: η. Continuous time enters only as ``η·t``.
+    :param noise: The variance added to the training covariances, in place of the likelihood's: one number, or one
+        for each training point. 0 gives noise-free training.
+
+    Example::
+
+        flow = GradientFlow(model)
+        predictive = model.likelihood(flow(x_test, t=100.0))
+    """
+
+    def __init__(
+        self, model: ExactGP, train: Train = "all", learning_rate: float = 1.0, noise: float | Tensor | None = None
+    ) -> None:
+        if train not in get_args(Train):
+            raise ValueError(f"Unknown train={train!r}. {list_choices(train, get_args(Train))}.")
+        self._model, self._train, self._noise = model, train, _check_noise(noise)
+        self.learning_rate = learning_rate
+        self._decomposition: Decomposition | None = None
+        # An unsupported model is refused here, and not at the first call.
+        Snapshot(model, train, self._noise)
+
+    @property
+    def learning_rate(self) -> float:
+        """η. Changing it keeps the decomposition."""
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        self._learning_rate = check_number("learning_rate", value, allow_zero=False)
+
+    @property
+    def max_learning_rate(self) -> float:
+        """``2n/λmax``: gradient descent is stable below this learning rate. Continuous time has no limit."""
+        with torch.no_grad():
+            return _stability_limit(self._dynamics())
+
+    def __call__(self, x: Tensor, t: Amount | None = None, *, steps: Amount | None = None) -> MultivariateNormal:
+        """The latent distribution at ``x``. Reading only its mean or variance builds no test x test matrix.
+
+        :param t: A time of gradient flow from 0 to ``math.inf``, or a 1-D tensor of them, which becomes the leading
+            batch dimension.
+        :param steps: In place of ``t``, a number of full-batch gradient descent steps, or a 1-D tensor of them.
+        """
+        dynamics = self._dynamics()
+        schedule = self._schedule(dynamics, t, steps)
+        prior_mean, features = dynamics.snapshot.read_test(x)
+        mean = prior_mean.unsqueeze(-2) + dynamics.mean(features, schedule)
+        batch_rank = mean.dim() - 2
+
+        def amounts_first(result: Tensor, event_rank: int) -> Tensor:
+            result = result[(None,) * (batch_rank + 1 + event_rank - result.dim())].movedim(batch_rank, 0)
+            return result[0] if schedule.scalar else result
+
+        moments = Moments(
+            lambda: amounts_first(dynamics.variance(features, schedule), 1),
+            lambda: amounts_first(dynamics.covariance(features, schedule), 2),
+        )
+        mean = amounts_first(mean, 1).to(dynamics.snapshot.dtype).contiguous()
+        return MultivariateNormal(mean, LazyCovariance(mean, moments))
+
+    def test_loss(self, x: Tensor, y: Tensor, t: Amount | None = None, *, steps: Amount | None = None) -> Tensor:
+        """The expectation of ``Σ(f(x) - y)²/(2m)`` over the ensemble, for each amount of training and each output."""
+        self._check_held_out(x, y)
+        latent = self(x, t, steps=steps)
+        variance = latent.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
+        return ((latent.mean - y).square() + variance).mean(-1) / 2
+
+    def train_loss(self, t: Amount | None = None, *, steps: Amount | None = None) -> Tensor:
+        """:meth:`test_loss` on the training data."""
+        inputs = getattr(self._model, "_original_train_inputs", None) if not self._model.training else None
+        inputs = self._model.train_inputs[0] if inputs is None else inputs
+        return self.test_loss(inputs, self._model.train_targets, t, steps=steps)
+
+    @torch.no_grad()
+    def stopping_time(
+        self, x: Tensor, y: Tensor, *, noise: float | Tensor | None = None, discrete: bool = False
+    ) -> float:
+        """The time that maximises the predictive log-likelihood of held-out data, summed over points and outputs.
+
+        It is ``math.inf`` if training to the end is as good as any earlier time.
+
+        :param noise: The held-out points' noise variance. By default the likelihood's.
+        :param discrete: Whether to count steps of gradient descent.
+        """
+        self._check_held_out(x, y)
+        dynamics = self._dynamics()
+        prior_mean, features = dynamics.snapshot.read_test(x)
+        held_out_noise = _check_noise(noise)
+        if held_out_noise is None:
+            if isinstance(self._model.likelihood, FixedNoiseGaussianLikelihood):
+                raise ValueError("The likelihood knows the noise of its training points only. Pass noise=... for x.")
+            held_out_noise = dynamics.snapshot.observation_noise(x.unsqueeze(-1) if x.dim() == 1 else x)
+        projection = Projection(dynamics, features)
+
+        def losses(amounts: Tensor) -> Tensor:
+            schedule = self._schedule(dynamics, *((None, amounts.round()) if discrete else (amounts, None)))
+            error = (y - prior_mean).unsqueeze(-2) - dynamics.mean(features, schedule)
+            variance = projection.variance(schedule) + torch.atleast_1d(held_out_noise).to(error).unsqueeze(-2)
+            variance = variance.clamp_min(torch.finfo(variance.dtype).tiny)
+            return (error.square() / variance + variance.log()).movedim(-2, 0).flatten(1).sum(-1)
+
+        # Nothing happens before the fastest mode has begun to move, or after the slowest has settled.
+        speeds = dynamics.spectrum.values[dynamics.spectrum.resolved] * self.learning_rate / dynamics.points
+        if not speeds.numel():
+            return math.inf
+        first, last = math.log(1e-3 / speeds.max()), math.log(1e2 / speeds.min())
+        grid = torch.arange(first, last, 0.5, dtype=torch.float64, device="cpu")
+        on_grid = losses(torch.cat([grid.exp(), grid.new_tensor([0.0, math.inf])]))
+        best = float(grid[int(on_grid[:-2].argmin())])
+        refined = minimize_scalar(
+            lambda log_time: losses(grid.new_tensor([log_time]).exp()).item(), bounds=(best - 0.5, best + 0.5)
+        )
+        candidates = [(refined.fun, math.exp(refined.x)), (float(on_grid[:-2].min()), math.exp(best))]
+        loss, amount = min([*candidates, (float(on_grid[-2]), 0.0)])
+        if on_grid[-1] <= loss + 1e-9 * y.numel():
+            return math.inf
+        return round(amount) if discrete else amount
+
+    def _dynamics(self) -> Dynamics:
+        dynamics = Dynamics(Snapshot(self._model, self._train, self._noise), self._decomposition)
+        self._decomposition = dynamics.decomposition
+        return dynamics
+
+    def _schedule(self, dynamics: Dynamics, t: Amount | None, steps: Amount | None) -> Schedule:
+        schedule = Schedule.parse(t, steps, self.learning_rate / dynamics.points, dynamics.spectrum.values.device)
+        if schedule.discrete and self.learning_rate >= (limit := _stability_limit(dynamics)):
+            raise ValueError(
+                f"Gradient descent diverges at learning_rate={self.learning_rate:g}: the largest stable rate for "
+                f"this model is {limit:.6g}. Lower it, or use continuous time t."
+            )
+        return schedule
+
+    def _check_held_out(self, x: Tensor, y: Tensor) -> None:
+        if not isinstance(y, Tensor):
+            raise TypeError(f"y must be a tensor; got {type(y).__name__}. Convert it with torch.as_tensor.")
+        check_finite("y", y)
+        prior_mean, _ = Snapshot(self._model, self._train, self._noise).read_test(x)
+        check_targets("y", y, prior_mean.shape, event_rank=1)
+
+
+def _stability_limit(dynamics: Dynamics) -> float:
+    return float(2 * dynamics.points / dynamics.spectrum.values.max())
+
+
+def _check_noise(noise: float | Tensor | None) -> Tensor | None:
+    if noise is None:
+        return None
+    if not isinstance(noise, Tensor):
+        return torch.tensor(check_number("noise", noise, allow_zero=True), dtype=torch.float64)
+    if not ((noise >= 0) & noise.isfinite()).all():
+        raise ValueError(f"noise must hold finite variances ≥ 0; got values from {noise.min()} to {noise.max()}.")
+    return noise

@@ -1,0 +1,93 @@
+"""A covariance that is computed only as far as it is read."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator, RootLinearOperator
+from torch import Tensor
+
+
+class Moments:
+    """Computes the variances or the whole covariance when first asked, in the grad mode of its creation."""
+
+    def __init__(self, variance: Callable[[], Tensor], covariance: Callable[[], Tensor]) -> None:
+        self._variance, self._covariance = variance, covariance
+        self._grad_enabled = torch.is_grad_enabled()
+
+    @cached_property
+    def variance(self) -> Tensor:
+        with torch.set_grad_enabled(self._grad_enabled):
+            return self._variance()
+
+    @cached_property
+    def covariance(self) -> Tensor:
+        with torch.set_grad_enabled(self._grad_enabled):
+            return self._covariance()
+
+
+class LazyCovariance(LinearOperator):
+    """Gives its diagonal with no test x test matrix. For anything else it turns into the dense operator.
+
+    :param mean: Lends its shape, dtype and device.
+    """
+
+    def __init__(self, mean: Tensor, moments: Moments) -> None:
+        super().__init__(mean, moments=moments)
+        self._mean, self._moments = mean, moments
+
+    def _size(self) -> torch.Size:
+        return torch.Size((*self._mean.shape, self._mean.size(-1)))
+
+    def _diagonal(self) -> Tensor:
+        return self._moments.variance.to(self.dtype).expand(self._mean.shape).contiguous()
+
+    def to_dense(self) -> Tensor:
+        return self._moments.covariance.to(self.dtype).expand(self.shape)
+
+    def evaluate_kernel(self) -> LinearOperator:
+        return DenseLinearOperator(self.to_dense())
+
+    def root_decomposition(self, method: str | None = None) -> LinearOperator:
+        # GPyTorch's own would add jitter where training has left no variance, and approximate above 800 points.
+        covariance = self._moments.covariance
+        root, failed = torch.linalg.cholesky_ex(covariance)
+        if failed.any():
+            values, vectors = torch.linalg.eigh(covariance)
+            root = vectors * values.clamp_min(torch.finfo(values.dtype).tiny).sqrt().unsqueeze(-2)
+        return RootLinearOperator(root.to(self.dtype).expand(self.shape))
+
+    def _transpose_nonbatch(self) -> LinearOperator:
+        return self
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.to_dense() @ rhs
+
+    def representation(self) -> tuple[Tensor, ...]:
+        return self.evaluate_kernel().representation()
+
+    def representation_tree(self) -> Any:
+        return self.evaluate_kernel().representation_tree()
+
+    def _getitem(self, *indices: Any) -> LinearOperator:
+        return self.evaluate_kernel()._getitem(*indices)
+
+    def _get_indices(self, *indices: Any) -> Tensor:
+        return self.evaluate_kernel()._get_indices(*indices)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> LinearOperator:
+        return LazyCovariance(self._mean.expand(*batch_shape, -1), self._moments)
+
+    def _unsqueeze_batch(self, dim: int) -> LinearOperator:
+        return self.evaluate_kernel()._unsqueeze_batch(dim)
+
+    def _permute_batch(self, *dims: int) -> LinearOperator:
+        return self.evaluate_kernel()._permute_batch(*dims)
+
+    def detach(self) -> LinearOperator:
+        return self.evaluate_kernel().detach()
+
+    def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
+        return self.evaluate_kernel().to(*args, **kwargs)

@@ -1,0 +1,60 @@
+"""Amounts of training, as times of gradient flow or as steps of gradient descent."""
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+Amount = float | Tensor
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """``amounts`` (1-D, float64) of training at ``rate``, the learning rate over the number of training points."""
+
+    amounts: Tensor
+    rate: float
+    discrete: bool
+    #: Whether the user gave one number, so that results have no time dimension.
+    scalar: bool = False
+
+    @classmethod
+    def parse(cls, t: Amount | None, steps: Amount | None, rate: float, device: torch.device) -> "Schedule":
+        if (t is None) == (steps is None):
+            raise ValueError("Pass either t, a time of gradient flow, or steps, a number of gradient descent steps.")
+        name, value = ("t", t) if steps is None else ("steps", steps)
+        try:
+            amounts = torch.as_tensor(float(value) if isinstance(value, Real) else value, dtype=torch.float64)
+        except (TypeError, ValueError):
+            raise TypeError(f"{name} must be a number or a 1-D tensor; got {name}={value!r}.") from None
+        if amounts.dim() > 1 or amounts.numel() == 0:
+            raise ValueError(f"{name} must be a number or a non-empty 1-D tensor; got shape {tuple(amounts.shape)}.")
+        if not (amounts >= 0).all():
+            raise ValueError(f"{name} cannot be negative or NaN; got {name}={value}. Use 0 to math.inf.")
+        if steps is not None and (amounts != amounts.round()).any():
+            raise ValueError(f"steps must be whole numbers; got steps={value}. Use t for continuous time.")
+        return cls(amounts.to(device).reshape(-1), rate, steps is not None, amounts.dim() == 0)
+
+    def each(self) -> list["Schedule"]:
+        return [replace(self, amounts=amount) for amount in self.amounts.split(1)]
+
+    def doubled(self) -> "Schedule":
+        return replace(self, amounts=2 * self.amounts)
+
+    def response(self, eigenvalues: Tensor) -> Tensor:
+        """``(1 - decay)/λ`` for positive eigenvalues ``... x 1 x n``: one row for each amount."""
+        endless = (self.amounts == math.inf).unsqueeze(-1)
+        amounts = self.amounts.unsqueeze(-1).masked_fill(endless, 0.0)
+        shrink = self.rate * eigenvalues
+        if self.discrete:
+            gentle = shrink < 0.5
+            learned = torch.where(
+                gentle,
+                -torch.expm1(amounts * torch.log1p(-shrink * gentle)),
+                1 - (1 - shrink) ** amounts,
+            )
+        else:
+            learned = -torch.expm1(-amounts * shrink)
+        return learned.masked_fill(endless, 1.0) / eigenvalues

@@ -1,0 +1,181 @@
+"""The NNGP and NTK recursions of a fully connected network."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..activations import Activation
+from .fixed_point import Solution, solve_variance, solve_versine
+from .geometry import Separation, embed, separate, silence_rows
+from .interface import RowTerms, Runner, Tensors, run_eagerly
+from .pair import GaussianPair, safe_sqrt
+
+#: ``"readout"`` is the tangent kernel of the last layer's parameters alone.
+Output = Literal["nngp", "ntk", "readout"]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """The stage for one layer, on the state ``(versine, [source versine], [tangent], [coversine])``.
+
+    A pre-activation is a sum of independent parts: the activated layer below, a source (bias and injected input),
+    and a skip connection. Row terms are ``(std, activated rms, *shares)``, where a share is a part's standard
+    deviation over the sum's. The tangent is the NTK over ``std1 * std2``.
+    """
+
+    activation: Activation
+    source: Literal["none", "bias", "input"]
+    skip: bool
+    output: Output = "nngp"
+
+    def __call__(self, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
+        versine, *rest = state
+        source_versine = rest.pop(0) if self.source == "input" else None
+        tangent = rest.pop(0) if self.output == "ntk" else None
+        (std1, rms1, *shares1), (std2, rms2, *shares2) = left, right
+        pair = GaussianPair(std1, std2, versine, *rest)
+
+        # As a sum of non-negative terms, the new versine keeps its relative accuracy when it is tiny.
+        mismatch = reduce(torch.add, [(one - two).square() for one, two in zip(shares1, shares2, strict=True)])
+        weight = shares1[0] * shares2[0]
+        new_versine = torch.add(weight * self.activation._versine(pair, rms1, rms2), mismatch, alpha=0.5)
+        if source_versine is not None:
+            new_versine = new_versine + shares1[1] * shares2[1] * source_versine
+        if self.skip:
+            skip_weight = shares1[-1] * shares2[-1]
+            new_versine = new_versine + skip_weight * versine
+        if self.output == "nngp":
+            return (new_versine,)
+
+        new_tangent = 1 - new_versine
+        if self.skip:
+            new_tangent = new_tangent - skip_weight * pair.correlation
+        if tangent is not None:
+            gain = weight * self.activation._correlation_slope(pair, rms1, rms2)
+            new_tangent = torch.addcmul(new_tangent, gain + skip_weight if self.skip else gain, tangent)
+        return new_versine, new_tangent
+
+
+@dataclass(frozen=True)
+class _EquilibriumTangent:
+    """The stage that solves the layer's tangent update, which is affine, at the fixed-point versine."""
+
+    layer: _Layer
+
+    def __call__(self, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
+        zeros = torch.zeros_like(state[0])
+        _, intercept = self.layer((*state, zeros), left, right)
+        _, at_one = self.layer((*state, zeros + 1), left, right)
+        return (intercept / (1 - (at_one - intercept)),)
+
+
+@dataclass(frozen=True)
+class NetworkRecursion:
+    """Row terms are ``(first embedding, source embedding, (final std, [is silent]), *layers)``."""
+
+    activation: Activation
+    depth: int | float
+    residual: float
+    biased: bool
+    injected: bool
+    output: Output
+
+    @property
+    def cost(self) -> int:
+        layers = 6 if self.depth == math.inf else max(1, int(self.depth))
+        return layers * self.activation._cost
+
+    def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> RowTerms:
+        return self.solve_rows(x, hyperparameters)[0]
+
+    def solve_rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> tuple[RowTerms, Solution | None]:
+        """The row terms and, at infinite depth, the solve for the variances."""
+        bias_variance = hyperparameters.get("bias_variance")
+        inverse_scale = hyperparameters["lengthscale"].reciprocal() / math.sqrt(x.size(-1))
+        weight_std = safe_sqrt(hyperparameters["weight_variance"])
+
+        source: Tensors = ()
+        source_std: Tensors = ()
+        if self.injected:
+            source = embed(x, safe_sqrt(hyperparameters["input_variance"]) * inverse_scale, bias_variance)
+            source_std = (source.norm,)
+        first = source if self.depth == math.inf else embed(x, weight_std * inverse_scale, bias_variance)
+        _, _, offset, std, _ = first
+        if self.biased and not self.injected:
+            source_std = (offset,)
+
+        def advance(std: Tensor) -> tuple[Tensor, Tensors]:
+            rms = self.activation._rms(std)
+            parts = (weight_std * rms, *source_std, *([self.residual * std] if self.residual else []))
+            new_std = reduce(torch.hypot, parts)
+            if not source_std:
+                new_std = new_std.clamp_min(math.sqrt(torch.finfo(x.dtype).tiny))
+            return new_std, (std, rms, *(part / new_std for part in parts))
+
+        solution = None
+        if self.depth == math.inf:
+            solution = solve_variance(lambda variance: advance(safe_sqrt(variance))[0].square(), std.square())
+            std = safe_sqrt(solution.value)
+            layers = [advance(std)[1]]
+            first = ()
+        else:
+            layers = []
+            for _ in range(int(self.depth)):
+                std, terms = advance(std)
+                layers.append(terms)
+        self.activation._check_range([terms[0] for terms in layers])
+
+        final: Tensors = (std,)
+        if not self.biased:
+            keeps_zero = self.depth == 0 or self.activation._vanishes_at_zero
+            final += ((offset > 0).to(x.dtype) * keeps_zero,)
+        return (tuple(first), tuple(source), final, *layers), solution
+
+    def entries(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
+        if self.depth == math.inf:
+            normalized = self._at_equilibrium(left, right, run)
+        else:
+            normalized = self._unrolled(left, right, run)
+        (std1, *silent1), (std2, *silent2) = left[2], right[2]
+        values = std1 * normalized * std2.mT
+        return values if self.biased else silence_rows(values, *silent1, *silent2)
+
+    def equation(self, left: RowTerms, right: RowTerms, run: Runner) -> tuple[_Layer, Separation, Tensor]:
+        """The update whose fixed point is the versine, the rows' separation, and the update's constant input."""
+        separation = self._separate(left[1], right[1])
+        return self._layer("nngp"), separation, separation.versine
+
+    def _at_equilibrium(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
+        update, separation, source_versine = self.equation(left, right, run)
+        cusp = self.activation._homogeneous
+        versine = solve_versine(update, separation, source_versine, left[-1], right[-1], run, cusp=cusp).value
+        if self.output == "nngp":
+            return 1 - versine
+        layer = self._layer(self.output)
+        stage = _EquilibriumTangent(layer) if self.output == "ntk" else layer
+        return run(stage, (versine, source_versine), left[-1], right[-1])[-1]
+
+    def _unrolled(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
+        separation = self._separate(left[0], right[0])
+        source_versine = (self._separate(left[1], right[1]).versine,) if self.injected else ()
+        layer = self._layer(self.output)
+        versine, *coversine = separation.state
+        tangent = [] if self.output == "nngp" else [1 - versine]
+        for terms1, terms2 in zip(left[3:], right[3:], strict=True):
+            state = (versine, *source_versine, *(tangent if self.output == "ntk" else ()), *coversine)
+            # Opposite rows are too rare to deserve a compiled stage of their own.
+            versine, *tangent = (run_eagerly if coversine else run)(layer, state, terms1, terms2)
+            versine, coversine = separation.pin(versine), []
+        return tangent[0] if tangent else 1 - versine
+
+    def _layer(self, output: Output) -> _Layer:
+        source: Literal["none", "bias", "input"] = "input" if self.injected else "bias" if self.biased else "none"
+        return _Layer(self.activation, source, self.residual != 0, output)
+
+    def _separate(self, left: Tensors, right: Tensors) -> Separation:
+        return separate(left, right, biased=self.biased, homogeneous=self.activation._homogeneous)

@@ -1,0 +1,68 @@
+"""The base class of activations."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._component import Component
+from .._recursions.pair import GaussianPair, safe_sqrt
+from ._quadrature import hermite_rule
+
+
+class Activation(Component, ABC):
+    """An activation φ. A subclass gives the function and two Gaussian moments, as broadcasting torch code.
+
+    The moments must not branch on tensor values, and an instance must not change once it is in use.
+    """
+
+    # Whether φ(c·z) = c·φ(z) for c > 0.
+    _homogeneous = False
+    # Work and memory per entry, in ReLU layers.
+    _cost = 2
+
+    @abstractmethod
+    def __call__(self, z: Tensor) -> Tensor:
+        """``φ(z)``."""
+
+    @abstractmethod
+    def product(self, pair: GaussianPair) -> Tensor:
+        """``E[φ(u)·φ(v)]``."""
+
+    @abstractmethod
+    def derivative_product(self, pair: GaussianPair) -> Tensor:
+        """``E[φ′(u)·φ′(v)]``."""
+
+    def mean(self, std: Tensor) -> Tensor:
+        """``E[φ(u)]``, which only a DEKER's canonical link needs. By quadrature, unless overridden."""
+        nodes, weights = hermite_rule(std)
+        return (self(std.unsqueeze(-1) * nodes) @ weights).squeeze(-1)
+
+    def _rms(self, std: Tensor) -> Tensor:
+        return safe_sqrt(self.product(GaussianPair.identical(std)))
+
+    def _versine(self, pair: GaussianPair, rms1: Tensor, rms2: Tensor) -> Tensor:
+        """One minus the cosine between ``φ(u)`` and ``φ(v)``."""
+        return 1 - self.product(pair) * rms1.reciprocal() * rms2.reciprocal()
+
+    def _correlation_slope(self, pair: GaussianPair, rms1: Tensor, rms2: Tensor) -> Tensor:
+        """The derivative of that cosine in the pair's correlation, by Price's theorem."""
+        return self.derivative_product(pair) * (pair.std1 / rms1) * (pair.std2 / rms2)
+
+    def _check_range(self, stds: Sequence[Tensor]) -> None:
+        """Warn if the moments are inaccurate at these standard deviations."""
+
+    @property
+    def _vanishes_at_zero(self) -> bool:
+        return bool(self(torch.zeros(1, dtype=torch.float64, device="cpu")) == 0)
+
+    @property
+    def _gain(self) -> float:
+        """The most that a layer of unit weight variance can amplify a change of covariance or of variance."""
+        std = torch.logspace(-6, 4, 801, dtype=torch.float64, device="cpu")
+        pair = GaussianPair.identical(std)
+        variance_slope = self.product(pair).diff() / std.square().diff()
+        # Below this the differences are rounding noise whenever φ(0) is not zero.
+        resolved = std[1:] > 1e-2
+        return max(self.derivative_product(pair).max().item(), variance_slope[resolved].max().item())

@@ -1,0 +1,127 @@
+"""An activation from any elementwise torch function, through its Hermite series."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from linear_operator.utils.warnings import NumericalWarning
+from torch import Tensor
+
+from .._recursions.pair import GaussianPair, safe_sqrt
+from ._base import Activation
+from ._quadrature import hermite_rule
+
+_Function = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, repr=False)
+class Elementwise(Activation):
+    """Any elementwise torch function, with its derivative from autograd.
+
+    ``E[f(u)·f(v)] = Σ aₙ(std1)·aₙ(std2)·correlationⁿ``, where ``aₙ`` are f's Hermite coefficients. What the first
+    ``terms`` of them leave of f's even and odd parts goes into one more term each. The kernel is therefore positive
+    semi-definite and exact on its diagonal. A kernel warns when :meth:`error` exceeds ``tolerance``.
+
+    :param function: For example ``torch.nn.functional.softplus``. To pickle the kernel, avoid a lambda.
+    :param terms: Length of the series, an even number from 2 to 160. The cost grows in proportion.
+    :param tolerance: The relative error in a moment that is accepted without a warning.
+
+    Example::
+
+        NTKernel(activation=Elementwise(torch.nn.functional.silu))
+    """
+
+    function: _Function
+    terms: int = 64
+    tolerance: float = 1e-3
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.terms, int) or self.terms % 2 or not 2 <= self.terms <= 160:
+            raise ValueError(f"terms must be an even integer from 2 to 160; got {self.terms!r}.")
+        if not self.tolerance > 0:
+            raise ValueError(f"tolerance must be positive, such as 1e-3; got {self.tolerance!r}.")
+        if isinstance(self.function, torch.nn.Module) and list(self.function.parameters()):
+            raise ValueError(
+                f"function={self.function!r} has parameters, which a kernel cannot learn. Pass a fixed function."
+            )
+        z = torch.linspace(-6, 6, 25, dtype=torch.float64, device="cpu")
+        values = self(z) if callable(self.function) else None
+        if not (
+            isinstance(values, Tensor)
+            and values.shape == z.shape
+            and values.isfinite().all()
+            and torch.allclose(values[:7], self(z[:7]))
+        ):
+            raise ValueError(
+                f"function={self.function!r} must act on each element of a tensor alone and be finite on the whole "
+                "real line, as torch.nn.functional.softplus does."
+            )
+
+    @property
+    def _cost(self) -> int:  # type: ignore[override]
+        return self.terms // 4 + 2
+
+    def __call__(self, z: Tensor) -> Tensor:
+        # The copy protects the caller from modules built with inplace=True.
+        return self.function(z.clone())
+
+    def product(self, pair: GaussianPair) -> Tensor:
+        return self._series(self, pair)
+
+    def derivative_product(self, pair: GaussianPair) -> Tensor:
+        return self._series(self._derivative, pair)
+
+    def error(self, variance: Tensor | float) -> Tensor:
+        """Estimate the worst error of either moment at this variance, relative to its value at correlation 1.
+
+        It is the share of the moment beyond the series, which bounds the truncation error, plus the change that a
+        finer quadrature rule makes.
+        """
+        std = torch.as_tensor(variance, dtype=torch.float64).detach().sqrt()
+        errors = []
+        for function in (self, self._derivative):
+            coefficients, finer = (self._coefficients(function, std, nodes).square() for nodes in (128, 181))
+            unresolved = coefficients[..., -2:].sum(-1) + (coefficients - finer).abs().sum(-1)
+            errors.append(unresolved / coefficients.sum(-1))
+        return torch.maximum(*errors)
+
+    def _derivative(self, z: Tensor) -> Tensor:
+        return torch.func.grad(lambda point: self(point).sum())(z)
+
+    def _coefficients(self, function: _Function, std: Tensor, nodes_per_side: int = 128) -> Tensor:
+        """``terms`` Hermite coefficients, then the norms of the even and the odd remainder, in the last dimension."""
+        nodes, projection = hermite_rule(std, self.terms, nodes_per_side)
+        values = function(std.unsqueeze(-1) * nodes)
+        coefficients = values @ projection
+        below, above = values.chunk(2, dim=-1)
+        parts = torch.stack([above + below, above - below], dim=-2)
+        energies = parts.square() @ projection[:nodes_per_side, 0] / 2
+        remainders = energies - coefficients.square().unflatten(-1, (-1, 2)).sum(-2)
+        # A remainder at rounding level is noise, which the square root's derivative would magnify.
+        noise = 64 * torch.finfo(std.dtype).eps * energies.sum(-1, keepdim=True)
+        return torch.cat([coefficients, safe_sqrt(torch.where(remainders > noise, remainders, 0.0))], dim=-1)
+
+    def _series(self, function: _Function, pair: GaussianPair) -> Tensor:
+        left = self._coefficients(function, pair.std1)
+        right = left if pair.std2 is pair.std1 else self._coefficients(function, pair.std2)
+        total = torch.zeros_like(pair.correlation)
+        for one, two in zip(left.unbind(-1)[::-1], right.unbind(-1)[::-1], strict=True):
+            total = torch.addcmul(total * pair.correlation, one, two)
+        return total
+
+    def _check_range(self, stds: Sequence[Tensor]) -> None:
+        if not stds:
+            return
+        variances = torch.cat([std.detach().flatten() for std in stds]).square().sort().values
+        # The error is smooth in the variance, so a few order statistics stand for all rows and layers.
+        variances = variances[torch.linspace(0, len(variances) - 1, 9, device=variances.device).round().long()]
+        error, worst = self.error(variances).max(0)
+        if error > self.tolerance:
+            warnings.warn(
+                f"{self!r} is accurate only to about {float(error):.0e} at a pre-activation variance of about "
+                f"{float(variances[worst]):.0e}. Standardise the inputs, lower the variances, or raise terms or "
+                "tolerance.",
+                NumericalWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,91 @@
+"""Activations made of two rays: ReLU, leaky ReLU, the absolute value and the identity."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from .._recursions.pair import GaussianPair
+from ._base import Activation
+
+
+class _TwoSlopes(Activation):
+    """Slope 1 on the right of zero and ``_left_slope`` on the left."""
+
+    _homogeneous = True
+    _cost = 1
+
+    @property
+    @abstractmethod
+    def _left_slope(self) -> float: ...
+
+    @property
+    def _gain(self) -> float:
+        return (1 + self._left_slope**2) / 2
+
+    @property
+    def _kink(self) -> float:
+        """How much of ReLU's bend the function has: 0 for the identity, 2 for the absolute value."""
+        return (1 - self._left_slope) ** 2 / (2 * self._gain)
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return torch.nn.functional.leaky_relu(z, self._left_slope)
+
+    def product(self, pair: GaussianPair) -> Tensor:
+        rms1, rms2 = self._rms(pair.std1), self._rms(pair.std2)
+        return rms1 * (1 - self._versine(pair, rms1, rms2)) * rms2
+
+    def derivative_product(self, pair: GaussianPair) -> Tensor:
+        return self._gain * self._correlation_slope(pair)
+
+    def mean(self, std: Tensor) -> Tensor:
+        return std * ((1 - self._left_slope) / math.sqrt(2 * math.pi))
+
+    def _rms(self, std: Tensor) -> Tensor:
+        return math.sqrt(self._gain) * std
+
+    def _versine(self, pair: GaussianPair, *unused_scales: Tensor) -> Tensor:
+        return pair._versine_after_kink(self._kink)
+
+    def _correlation_slope(self, pair: GaussianPair, *unused_scales: Tensor) -> Tensor:
+        return torch.rsub(pair.angle, 1, alpha=self._kink / math.pi)
+
+
+@dataclass(frozen=True, repr=False)
+class ReLU(_TwoSlopes):
+    """``max(z, 0)``."""
+
+    _left_slope = 0.0
+
+
+@dataclass(frozen=True, repr=False)
+class LeakyReLU(_TwoSlopes):
+    """``z`` above zero and ``negative_slope * z`` below."""
+
+    negative_slope: float = 0.01
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.negative_slope, Real) or not math.isfinite(self.negative_slope):
+            raise ValueError(f"negative_slope must be a finite number, such as 0.2; got {self.negative_slope!r}.")
+        object.__setattr__(self, "negative_slope", float(self.negative_slope))
+
+    @property
+    def _left_slope(self) -> float:
+        return self.negative_slope
+
+
+@dataclass(frozen=True, repr=False)
+class Abs(_TwoSlopes):
+    """``|z|``."""
+
+    _left_slope = -1.0
+
+
+@dataclass(frozen=True, repr=False)
+class Identity(_TwoSlopes):
+    """``z``: a deep linear network."""
+
+    _left_slope = 1.0

@@ -1,0 +1,178 @@
+"""Exponential families for :class:`~gp_deker.DEKERKernel`.
+
+A family with log partition A and canonical parameter R(z) enters the kernel through ρ = R′ and σ = (A∘R)′.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import activations
+from ._component import Component
+from ._recursions.geometry import zero_row_offset
+from ._recursions.interface import Tensors
+from ._recursions.pair import GaussianPair
+from .activations._named import ActivationLike, as_activation
+
+__all__ = ["Bernoulli", "CanonicalLink", "Erf", "Family", "Linear", "ReLU"]
+
+
+class Family(Component, ABC):
+    """A family. A subclass gives ρ, σ and their Gaussian moments, as broadcasting torch code.
+
+    The moments must not branch on tensor values, and an instance must not change once it is in use.
+    """
+
+    # Whether scaling the data and the features alike scales the gradient.
+    _homogeneous = False
+    # Work and memory per entry, in ReLU layers.
+    _cost = 2
+
+    @abstractmethod
+    def rho(self, z: Tensor) -> Tensor:
+        """``ρ(z)``."""
+
+    @abstractmethod
+    def sigma(self, z: Tensor) -> Tensor:
+        """``σ(z)``."""
+
+    @abstractmethod
+    def moments(self, pair: GaussianPair) -> tuple[Tensor | float, Tensor | float, Tensor | float, Tensor]:
+        """``E[ρ(u)ρ(v)]``, ``E[ρ(u)σ(v)]``, ``E[σ(u)ρ(v)]`` and ``E[σ(u)σ(v)]``."""
+
+    @property
+    def min_regularization(self) -> float:
+        """The regularization above which the kernel has a fixed point."""
+        return 0.0
+
+    def _gradient_product(self, pair: GaussianPair, data_product: Tensor, mean1: Tensor, mean2: Tensor) -> Tensor:
+        """``E[g·g′]`` for the likelihood's gradient ``g = Y·ρ(u) - σ(u)``: the next kernel value times λ²."""
+        rho_rho, rho_sigma, sigma_rho, sigma_sigma = self.moments(pair)
+        return data_product * rho_rho - mean1 * rho_sigma - mean2 * sigma_rho + sigma_sigma
+
+    def _row_terms(self, std: Tensor, data_rms: Tensor, data_mean: Tensor, gradient_rms: Tensor) -> Tensors:
+        return data_rms, data_mean, gradient_rms.reciprocal()
+
+    def _versine(self, pair: GaussianPair, data_versine: Tensor, left: Tensors, right: Tensors) -> Tensor:
+        """One minus the next correlation, from :meth:`_row_terms` of both rows."""
+        (rms1, mean1, scale1), (rms2, mean2, scale2) = left, right
+        return 1 - self._gradient_product(pair, rms1 * (1 - data_versine) * rms2, mean1, mean2) * scale1 * scale2
+
+    def _check_range(self, stds: Sequence[Tensor]) -> None:
+        """Warn if the moments are inaccurate at these standard deviations."""
+
+
+@dataclass(frozen=True, repr=False, init=False)
+class CanonicalLink(Family):
+    """The family with ρ = 1 and σ = ``activation``, which is anything that :class:`~gp_deker.NTKernel` accepts."""
+
+    activation: activations.Activation
+
+    def __init__(self, activation: ActivationLike) -> None:
+        object.__setattr__(self, "activation", as_activation(activation))
+
+    def rho(self, z: Tensor) -> Tensor:
+        return torch.ones_like(z)
+
+    def sigma(self, z: Tensor) -> Tensor:
+        return self.activation(z)
+
+    def moments(self, pair: GaussianPair) -> tuple[float, Tensor, Tensor, Tensor]:
+        return 1.0, self.activation.mean(pair.std2), self.activation.mean(pair.std1), self.activation.product(pair)
+
+    @property
+    def min_regularization(self) -> float:
+        return math.sqrt(self.activation._gain)
+
+    @property
+    def _cost(self) -> int:  # type: ignore[override]
+        return self.activation._cost + 1
+
+    def _check_range(self, stds: Sequence[Tensor]) -> None:
+        self.activation._check_range(stds)
+
+
+class Linear(CanonicalLink):
+    """Gaussian data with a linear mean: σ(z) = z."""
+
+    def __init__(self) -> None:
+        super().__init__("identity")
+
+
+class Bernoulli(CanonicalLink):
+    """Binary data with a logistic mean."""
+
+    def __init__(self) -> None:
+        super().__init__("sigmoid")
+
+
+@dataclass(frozen=True, repr=False)
+class ReLU(Family):
+    """Gaussian data with mean ``max(z, 0)``: ρ is the step function, with ρ(0) = ½, and σ is the ReLU."""
+
+    _homogeneous = True
+
+    def rho(self, z: Tensor) -> Tensor:
+        return (1 + z.sign()) / 2
+
+    def sigma(self, z: Tensor) -> Tensor:
+        return z.relu()
+
+    def moments(self, pair: GaussianPair) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        relu = activations.ReLU()
+        rho_rho = torch.where(_is_zero(pair.std1) | _is_zero(pair.std2), 0.25, relu.derivative_product(pair))
+        overlap = 1 - pair.versine / 2
+        return rho_rho, relu.mean(pair.std2) * overlap, relu.mean(pair.std1) * overlap, relu.product(pair)
+
+    @property
+    def min_regularization(self) -> float:
+        return math.sqrt(0.5)
+
+    def _row_terms(self, std: Tensor, data_rms: Tensor, data_mean: Tensor, gradient_rms: Tensor) -> Tensors:
+        scale = math.sqrt(0.5) / gradient_rms
+        data = data_rms * scale
+        # data² - 2·mean·feature + feature² = 1, but for a zero row, where ρ(0)² is ¼ and not ½.
+        excess = torch.where(_is_zero(std), data.detach().square() / 4, 0.0)
+        return data, std * scale, math.sqrt(2 / math.pi) * data_mean * scale, excess
+
+    def _versine(self, pair: GaussianPair, data_versine: Tensor, left: Tensors, right: Tensors) -> Tensor:
+        # Each update takes a square root of the versine, so one rounding error in 1 - correlation would grow to
+        # percents. Here the moments are arranged in terms that each vanish when the rows coincide.
+        (data1, feature1, mean1, excess1), (data2, feature2, mean2, excess2) = left, right
+        feature_gap = feature1 - feature2
+        mismatch = ((data1 - data2).square() + feature_gap * (feature_gap - 2 * (mean1 - mean2))) / 2
+        return (
+            (mismatch - (excess1 + excess2))
+            + data1 * data2 * (data_versine + (1 - data_versine) * pair.angle * (1 / math.pi))
+            - (mean1 * feature2 + mean2 * feature1) * pair.versine / 2
+            + feature1 * feature2 * pair._versine_after_kink(1.0)
+        )
+
+
+def _is_zero(std: Tensor) -> Tensor:
+    return std <= 2 * zero_row_offset(std.dtype)
+
+
+@dataclass(frozen=True, repr=False)
+class Erf(Family):
+    """Gaussian data with mean ``erf(z/√2)``."""
+
+    def rho(self, z: Tensor) -> Tensor:
+        return math.sqrt(2 / math.pi) * torch.exp(-z.square() / 2)
+
+    def sigma(self, z: Tensor) -> Tensor:
+        return self.rho(z) * torch.erf(z / math.sqrt(2))
+
+    def moments(self, pair: GaussianPair) -> tuple[Tensor, float, float, Tensor]:
+        determinant = pair.variance1 * pair.sine_squared * pair.variance2
+        spread = 1 + pair.variance1 + pair.variance2 + determinant
+        rho_rho = 2 / math.pi * spread.rsqrt()
+        scale = (spread + pair.variance2 + determinant).rsqrt() * (spread + pair.variance1 + determinant).rsqrt()
+        return rho_rho, 0.0, 0.0, rho_rho * (2 / math.pi) * torch.asin(pair.covariance * scale)
+
+
+_NAMED: dict[str, Callable[[], Family]] = {"relu": ReLU, "linear": Linear, "erf": Erf, "bernoulli": Bernoulli}

@@ -1,0 +1,187 @@
+"""The part of GPyTorch's contract that concerns evaluation, shared by all kernels."""
+
+import functools
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, get_args
+
+import torch
+from gpytorch import settings
+from linear_operator import LinearOperator
+from linear_operator.utils.errors import NanError
+from torch import Tensor
+
+from .._checks import check_finite, is_finite
+from .._component import list_choices
+from .._engine import dense
+from .._engine.policy import Evaluation, choose_runner
+from .._recursions.deker import DEKERRecursion
+from .._recursions.inspection import FixedPointReport, inspect_fixed_point
+from .._recursions.interface import Recursion
+from .._recursions.network import NetworkRecursion
+from ._deferred_error import DeferredError
+from ._parameters import ParameterizedKernel
+from ._prediction import ExactPredictionStrategy
+
+#: How far inside a contraction bound the default constraints stay, as a fraction that float32 can resolve.
+SOLVABLE_MARGIN = 1e-4
+
+
+class UnsolvableError(NanError, ValueError):
+    """The hyperparameters have no fixed point. BoTorch's fits survive a ``NanError`` and try elsewhere."""
+
+
+def check_depth(depth: Any) -> int | float:
+    if isinstance(depth, Real) and not isinstance(depth, bool) and float(depth) >= 0:
+        if float(depth) == math.inf:
+            return math.inf
+        if float(depth).is_integer():
+            return int(float(depth))
+    raise ValueError(f"depth must be a non-negative integer (0, 1, 2, ...) or math.inf; got depth={depth!r}.")
+
+
+class RecursiveKernel(ParameterizedKernel):
+    """A kernel that hands a recursion and its hyperparameters to the engine."""
+
+    # The inherited property is true for any kernel with a lengthscale, and grid kernels would believe it.
+    is_stationary = False
+
+    _depth: int | float
+
+    @property
+    def depth(self) -> int | float:
+        """The number of layers or updates, or ``math.inf`` for the fixed point."""
+        return self._depth
+
+    @property
+    def evaluation(self) -> Evaluation:
+        """How the matrix is computed. It can be changed at any time, and changes values by rounding at most."""
+        return self._evaluation
+
+    @evaluation.setter
+    def evaluation(self, value: Evaluation) -> None:
+        if value not in get_args(Evaluation):
+            raise ValueError(f"Unknown evaluation={value!r}. {list_choices(value, get_args(Evaluation))}.")
+        self._evaluation = value
+
+    def _recursion(self, **params: Any) -> NetworkRecursion | DEKERRecursion:
+        raise NotImplementedError
+
+    def _check_solvable(self, hyperparameters: Mapping[str, Tensor]) -> None:
+        """Raise :class:`UnsolvableError` unless there is a fixed point."""
+        raise NotImplementedError
+
+    def __call__(self, x1: Tensor, x2: Tensor | None = None, *args: Any, **params: Any) -> Tensor | LinearOperator:
+        # `forward` checks all this too, since wrappers skip `__call__`. Here the error comes at the user's own line.
+        if settings.lazily_evaluate_kernels.on():
+            self._check_inputs(*self._active_columns(x1, x2))
+        return super().__call__(x1, x2, *args, **params)
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Tensor | LinearOperator:
+        try:
+            return self._evaluate(self._recursion(**params), x1, x2, diag, last_dim_is_batch)
+        except Exception as error:
+            if diag or settings.lazily_evaluate_kernels.on():
+                raise
+            batch_shape = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], self.batch_shape)
+            anchor = x1.new_zeros(*batch_shape, *([x1.size(-1)] if last_dim_is_batch else []), 1, 1)
+            return DeferredError(anchor, x1.size(-2), x2.size(-2), error)
+
+    def prediction_strategy(self, *args: Any, **kwargs: Any) -> ExactPredictionStrategy:
+        return ExactPredictionStrategy(*args, **kwargs)
+
+    def inspect_fixed_point(self, x1: Tensor, x2: Tensor | None = None) -> FixedPointReport:
+        """Solve for ``kernel(x1, x2)`` at infinite depth and report how that went.
+
+        All pairs are held in memory at once, so pass a sample of a large data set.
+        """
+        if self.depth != math.inf:
+            raise ValueError(f"A kernel with depth={self.depth} solves for no fixed point. Use depth=math.inf.")
+        with torch.no_grad():
+            x1, x2, hyperparameters = self._prepare(*self._active_columns(x1, x2))
+            if not (x1.numel() and x2.numel()):
+                raise ValueError("There is no solve to inspect without rows. Pass at least one in x1 and in x2.")
+            return inspect_fixed_point(self._recursion(), x1, x2, hyperparameters)
+
+    def _evaluate(self, recursion: Recursion, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool) -> Tensor:
+        x1, x2, hyperparameters = self._prepare(x1, x2)
+        if diag and x1.size(-2) != x2.size(-2):
+            raise ValueError(
+                f"diag=True pairs x1[i] with x2[i], but x1 has {x1.size(-2)} rows and x2 has {x2.size(-2)}. Pass "
+                "equally many, or ask for the whole matrix."
+            )
+        if last_dim_is_batch:
+            x1, x2 = x1.mT.unsqueeze(-1), x2.mT.unsqueeze(-1)
+            hyperparameters = {name: value.mT.unsqueeze(-1) for name, value in hyperparameters.items()}
+        if not (x1.numel() and x2.numel()):
+            scaled = x1 / hyperparameters["lengthscale"]
+            return (scaled * x2).sum(-1) if diag else scaled @ x2.mT
+
+        left = recursion.rows(x1, hyperparameters)
+        right = left if _interchangeable(x1, x2) else recursion.rows(x2, hyperparameters)
+        evaluate = dense.paired if diag else dense.matrix
+        result = evaluate(recursion, left, right, functools.partial(choose_runner, self.evaluation))
+        if not torch.jit.is_tracing() and not is_finite(result):
+            values = ", ".join(f"{name}={value.detach().max():.3g}" for name, value in hyperparameters.items())
+            raise NanError(
+                f"{type(self).__name__} overflowed {result.dtype} at depth={self.depth} with {values} and inputs up "
+                f"to {max(x1.detach().abs().max(), x2.detach().abs().max()):.3g}. Standardise the inputs, lower the "
+                "depth or the variances, or use float64."
+            )
+        return result
+
+    def _prepare(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Checked inputs and hyperparameters, all in the widest of their dtypes."""
+        self._check_inputs(x1, x2)
+        dtype = torch.promote_types(torch.promote_types(x1.dtype, x2.dtype), self.raw_lengthscale.dtype)
+        if dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"The kernel cannot compute in {dtype}. Use real float32 or float64 data and parameters.")
+        hyperparameters = {name: getattr(self, name).to(dtype) for name in self._learnable}
+        if self.depth == math.inf:
+            self._check_solvable(hyperparameters)
+        # Loading Monte Carlo samples batches only the hyperparameters that have priors.
+        if any(value.shape[:-2] != self._batch_shape for value in hyperparameters.values()):
+            hyperparameters = {name: each.expand(*self._batch_shape, 1, -1) for name, each in hyperparameters.items()}
+        first = x1.to(dtype)
+        return first, first if x2 is x1 else x2.to(dtype), hyperparameters
+
+    def _active_columns(self, x1: Tensor, x2: Tensor | None) -> tuple[Tensor, Tensor]:
+        def select(name: str, x: Tensor) -> Tensor:
+            if not isinstance(x, Tensor):
+                raise TypeError(f"{name} must be a tensor; got {type(x).__name__}. Convert it with torch.as_tensor.")
+            if self.active_dims is not None:
+                if self.active_dims.max() >= x.size(-1):
+                    raise ValueError(
+                        f"active_dims={self.active_dims.tolist()} needs more features than the {x.size(-1)} of "
+                        f"{name}. Pass all columns; the kernel selects its own."
+                    )
+                x = x.index_select(-1, self.active_dims)
+            return x.unsqueeze(-1) if x.dim() == 1 else x
+
+        first = select("x1", x1)
+        return first, first if x2 is None else select("x2", x2)
+
+    def _check_inputs(self, x1: Tensor, x2: Tensor) -> None:
+        if torch.jit.is_tracing():
+            return
+        features = x1.size(-1)
+        if features != x2.size(-1) or features == 0:
+            raise ValueError(f"x1 has {features} features and x2 has {x2.size(-1)}. Pass the same columns in both.")
+        if self.ard_num_dims not in (None, features):
+            raise ValueError(
+                f"The kernel has ard_num_dims={self.ard_num_dims}, but its inputs have {features} features. Build it "
+                f"with ard_num_dims={features}, or select columns with active_dims."
+            )
+        check_finite("x1", x1)
+        if x2 is not x1:
+            check_finite("x2", x2)
+
+
+def _interchangeable(x1: Tensor, x2: Tensor) -> bool:
+    """Whether x1 can stand in for x2. That only saves work: coinciding rows are found pair by pair regardless."""
+    if x1 is x2 or torch.jit.is_tracing():
+        return x1 is x2
+    return not (torch.is_grad_enabled() and (x1.requires_grad or x2.requires_grad)) and torch.equal(x1, x2)

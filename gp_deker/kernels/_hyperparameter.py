@@ -1,0 +1,158 @@
+"""One declaration for a hyperparameter's raw parameter, property, constraint and prior."""
+
+import functools
+from typing import Any, Self, overload
+
+import torch
+from gpytorch.constraints import GreaterThan, Interval, Positive
+from gpytorch.kernels import Kernel
+from gpytorch.priors import Prior
+from torch import Tensor
+
+Value = float | Tensor
+
+
+class Hyperparameter:
+    """A learnable attribute of a kernel, stored as ``raw_<name>`` with shape ``batch_shape x 1 x width``.
+
+    :param removable: Whether a starting value of 0 removes the term. A removed term reads as zero.
+    :param signed: Whether the value may be negative.
+    """
+
+    def __init__(self, *, removable: bool = False, signed: bool = False) -> None:
+        self.removable = removable
+        self.signed = signed
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+        self.raw_name = f"raw_{name}"
+
+    @overload
+    def __get__(self, kernel: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, kernel: Kernel, owner: type | None = None) -> Tensor: ...
+    def __get__(self, kernel: Kernel | None, owner: type | None = None) -> Self | Tensor:
+        if kernel is None:
+            return self
+        raw = getattr(kernel, self.raw_name, None)
+        if raw is None:
+            return kernel.raw_lengthscale.new_zeros(*kernel.batch_shape, 1, 1)
+        constraint = self._constraint(kernel)
+        return raw if constraint is None else constraint.transform(raw)
+
+    def __set__(self, kernel: Kernel, value: Value) -> None:
+        raw = getattr(kernel, self.raw_name, None)
+        exact = self._as_tensor(value)
+        if raw is None:
+            if exact.any():
+                raise ValueError(
+                    f"Cannot set {self.name}={value}: this kernel was built without that term. Build one with a "
+                    f"non-zero starting value for {self.name}."
+                )
+            return
+        # GPyTorch loads a batch of Monte Carlo samples by switching strict shapes off.
+        if kernel._strict_init:
+            exact = self._shaped(exact, raw.shape)
+        constraint = self._constraint(kernel)
+        if not self._admits(constraint, exact):
+            remedy = f" To remove the term, build the kernel with {self.name}=0." if self.removable else ""
+            allowed = "finite" if self.signed else "finite and positive"
+            raise ValueError(
+                f"{self.name} must be {allowed}{f', within {constraint}' if constraint else ''}; got "
+                f"{self.name}={value}.{kernel._range_note(self.name)}{'' if exact.all() else remedy}"
+            )
+        new_raw = exact if constraint is None else _invert(constraint, exact.to(raw))
+        kernel.initialize(**{self.raw_name: new_raw.to(raw)})
+        rounded = new_raw.detach().to("cpu", raw.dtype, copy=True)
+        kernel._exact_values[self.name] = (exact.detach().to("cpu", copy=True), rounded)
+
+    def register(
+        self, kernel: Kernel, value: Value | None, default: float, constraint: Interval | None, prior: Prior | None
+    ) -> None:
+        """Create the parameter and set its starting value: ``value``, or else the constraint's, or ``default``."""
+        if self.raw_name not in kernel._parameters:
+            kernel.register_parameter(self.raw_name, torch.nn.Parameter(torch.zeros(*kernel.batch_shape, 1, 1)))
+        if constraint is None and not self.signed:
+            constraint = Positive()
+        if constraint is not None:
+            kernel.register_constraint(self.raw_name, constraint)
+        if value is None and (constraint is None or constraint.initial_value is None):
+            value = default if self._admits(constraint, torch.tensor(default)) else _inside(constraint)
+        if value is not None:
+            self.__set__(kernel, value)
+        if prior is not None:
+            # Partials of module-level functions survive pickling, which lambdas and the string form do not.
+            getter, setter = functools.partial(_get, self.name), functools.partial(_set, self.name)
+            kernel.register_prior(f"{self.name}_prior", prior, getter, setter)
+
+    def narrow(self, kernel: Kernel, constraint: Interval | None, lower: float, upper: float) -> Interval:
+        """``constraint`` if it stays within the bounds, or else the part of it that does."""
+        start = None
+        if constraint is not None:
+            if (constraint.lower_bound >= lower).all() and (constraint.upper_bound <= upper).all():
+                return constraint
+            lower = max(lower, float(constraint.lower_bound.max()))
+            upper = min(upper, float(constraint.upper_bound.min()))
+            if constraint.initial_value is not None:
+                start = constraint.transform(constraint.initial_value)
+        if lower >= upper or (start is not None and ((start <= lower) | (start >= upper)).any()):
+            raise ValueError(
+                f"{self.name}_constraint={constraint} or its initial value is out of range."
+                + kernel._range_note(self.name)
+            )
+        if upper == torch.inf:
+            return GreaterThan(lower, initial_value=start)
+        return Interval(lower, upper, initial_value=start)
+
+    def is_removed_by(self, value: Value | None) -> bool:
+        return self.removable and value is not None and not self._as_tensor(value).any()
+
+    def _constraint(self, kernel: Kernel) -> Interval | None:
+        return getattr(kernel, f"{self.raw_name}_constraint", None)
+
+    def _as_tensor(self, value: Any) -> Tensor:
+        try:
+            return torch.as_tensor(value, dtype=torch.float64)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"{self.name} must be a number or a tensor; got {self.name}={value!r}.") from None
+
+    def _shaped(self, value: Tensor, shape: torch.Size) -> Tensor:
+        if value.numel() == shape.numel():
+            return value.reshape(shape)
+        try:
+            return value.expand(shape)
+        except RuntimeError:
+            raise ValueError(
+                f"{self.name} has shape {tuple(shape)} and cannot take a value of shape {tuple(value.shape)}. Pass "
+                "one number, or check ard_num_dims and batch_shape."
+            ) from None
+
+    def _admits(self, constraint: Interval | None, value: Tensor) -> bool:
+        value = value.detach()
+        valid = value.isfinite() if self.signed else value.isfinite() & (value > 0)
+        if constraint is not None:
+            lower, upper = (bound.to(value) for bound in constraint)
+            # An enforced bound itself would need an infinite raw value.
+            on_bound = (value == lower) | (value == upper)
+            valid = valid & (lower <= value) & (value <= upper) & ~(on_bound & constraint.enforced)
+        return bool(valid.all())
+
+
+def _inside(constraint: Interval) -> Tensor:
+    lower, upper = constraint.lower_bound.clamp_min(0), constraint.upper_bound
+    return torch.where(upper.isfinite(), (lower + upper) / 2, 1.5 * lower)
+
+
+def _invert(constraint: Interval, value: Tensor) -> Tensor:
+    raw = constraint.inverse_transform(value)
+    # Above 20 torch's softplus is the identity but GPyTorch's inverse is not; one correction closes the gap.
+    correction = (raw - constraint.inverse_transform(constraint.transform(raw))).detach()
+    return raw + correction.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _get(name: str, kernel: Kernel) -> Tensor:
+    return getattr(kernel, name)
+
+
+def _set(name: str, kernel: Kernel, value: Value) -> None:
+    setattr(kernel, name, value)

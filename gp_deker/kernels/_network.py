@@ -1,0 +1,168 @@
+"""The two kernels of an infinitely wide, fully connected network."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checks import check_number
+from .._engine.policy import Evaluation
+from .._recursions.network import NetworkRecursion, Output
+from ..activations import Activation
+from ..activations._named import ActivationLike, as_activation
+from ._base import SOLVABLE_MARGIN, RecursiveKernel, UnsolvableError, check_depth
+from ._hyperparameter import Hyperparameter, Value
+from ._starting_values import critical_weight_variance, default_bias_variance
+
+
+class NetworkKernel(RecursiveKernel):
+    """What :class:`NNGPKernel` and :class:`NTKernel` share: the description of the network."""
+
+    weight_variance = Hyperparameter()
+    bias_variance = Hyperparameter(removable=True)
+    input_variance = Hyperparameter(removable=True)
+
+    _output: Output
+
+    def __init__(
+        self,
+        depth: int | float = 3,
+        activation: ActivationLike = "relu",
+        *,
+        residual: float = 0.0,
+        weight_variance: Value | None = None,
+        bias_variance: Value | None = None,
+        input_variance: Value | None = None,
+        lengthscale: Value | None = None,
+        ard_num_dims: int | None = None,
+        batch_shape: torch.Size | None = None,
+        active_dims: tuple[int, ...] | None = None,
+        evaluation: Evaluation = "auto",
+        **priors_and_constraints: Any,
+    ) -> None:
+        depth, activation = check_depth(depth), as_activation(activation)
+        residual = check_number("residual", residual, allow_zero=True)
+        self._depth, self._activation, self._residual = depth, activation, residual
+        self.evaluation = evaluation
+
+        defaults = {"lengthscale": 1.0, "bias_variance": default_bias_variance(depth)}
+        solvable = {}
+        if depth == math.inf:
+            self._check_equilibrium_exists(input_variance)
+            self._max_weight_variance = (1 - residual**2) / activation._gain
+            solvable["weight_variance"] = (0.0, self._max_weight_variance * (1 - SOLVABLE_MARGIN))
+            defaults |= {"weight_variance": 0.75 * self._max_weight_variance, "input_variance": 0.5}
+        else:
+            needs_default = weight_variance is None
+            defaults["weight_variance"] = critical_weight_variance(activation, int(depth) * needs_default, residual)
+            configured = any(priors_and_constraints.get(f"input_variance_{key}") for key in ("prior", "constraint"))
+            if depth > 0 and (input_variance is not None or configured):
+                defaults["input_variance"] = 0.5
+
+        values = {
+            "lengthscale": lengthscale,
+            "weight_variance": weight_variance,
+            "bias_variance": bias_variance,
+            "input_variance": input_variance,
+        }
+        super().__init__(values, defaults, solvable, priors_and_constraints, ard_num_dims, batch_shape, active_dims)
+
+    @property
+    def activation(self) -> Activation:
+        """The network's nonlinearity."""
+        return self._activation
+
+    @property
+    def residual(self) -> float:
+        """The weight of the skip connection around each layer."""
+        return self._residual
+
+    def _recursion(self, **params: Any) -> NetworkRecursion:
+        # Gradient flow needs the other kernels of the same network.
+        output = params.get("_network_output", self._output)
+        biased, injected = "bias_variance" in self._learnable, "input_variance" in self._learnable
+        return NetworkRecursion(self.activation, self.depth, self.residual, biased, injected, output)
+
+    def _structure(self) -> dict[str, str]:
+        return {
+            "kernel": self._output.upper(),
+            "depth": str(self.depth),
+            "activation": repr(self.activation),
+            "residual": str(self.residual),
+        }
+
+    def _check_equilibrium_exists(self, input_variance: Value | None) -> None:
+        if type(self).input_variance.is_removed_by(input_variance):
+            raise ValueError(
+                f"depth=math.inf needs input_variance > 0; got input_variance={input_variance}. Without input "
+                "injection the fixed point forgets the inputs. Leave input_variance out, or use a finite depth."
+            )
+        if self.residual >= 1:
+            raise ValueError(
+                f"depth=math.inf needs residual < 1; got residual={self.residual}. Lower it, or use a finite depth."
+            )
+
+    def _range_note(self, name: str) -> str:
+        if name != "weight_variance" or self.depth != math.inf:
+            return ""
+        return (
+            f" At depth=math.inf with activation={self.activation} and residual={self.residual}, a fixed point is "
+            f"certain only for weight_variance < {self._max_weight_variance:.6g}, where residual² + "
+            f"{self.activation._gain:.4g}·weight_variance < 1. Lower it, or use a finite depth."
+        )
+
+    def _check_solvable(self, hyperparameters: Mapping[str, Tensor]) -> None:
+        if (largest := hyperparameters["weight_variance"].max().item()) >= self._max_weight_variance:
+            raise UnsolvableError(f"Got weight_variance={largest:.6g}.{self._range_note('weight_variance')}")
+
+
+class NNGPKernel(NetworkKernel):
+    r"""The covariance of a randomly initialised, infinitely wide network: its neural network Gaussian process.
+
+    With inputs divided by the lengthscale, D features, and :math:`(u, v) \sim N(0, K)`:
+
+    .. math::
+
+        K_1 = w\,x \cdot x'/D + b, \qquad
+        K_{l+1} = a^2 K_l + w\,E[\phi(u)\phi(v)] + b + g\,x \cdot x'/D
+
+    :param depth: The number of hidden layers. 0 is a linear model, and ``math.inf`` solves for the fixed point.
+    :param activation: φ: ``"relu"``, ``"leaky_relu"``, ``"abs"``, ``"identity"``, ``"erf"``, ``"gelu"``, ``"sin"``,
+        ``"tanh"``, ``"sigmoid"``, an object from :mod:`gp_deker.activations`, or an elementwise torch function.
+    :param residual: a, the fixed weight of a skip connection around each layer.
+    :param weight_variance: The start of w. By default the network starts at the edge of chaos for its depth.
+    :param bias_variance: The start of b. 0 removes the bias.
+    :param input_variance: The start of g, which feeds the input to every layer. Absent by default at finite depth.
+    :param lengthscale: The start of the lengthscale, by default 1.
+    :param ard_num_dims: The number of features, to give each a lengthscale of its own.
+    :param batch_shape: The shape of a batch of kernels with separate hyperparameters.
+    :param active_dims: The columns to use.
+    :param evaluation: ``"auto"``, ``"eager"`` or ``"compiled"``.
+    :param priors_and_constraints: ``<name>_prior`` and ``<name>_constraint`` for any of the four learnable names.
+
+    Example::
+
+        covar_module = ScaleKernel(NNGPKernel(depth=3, ard_num_dims=8))
+    """
+
+    _output: Output = "nngp"
+
+
+class NTKernel(NetworkKernel):
+    r"""The neural tangent kernel of the network that :class:`NNGPKernel` describes. It takes the same arguments.
+
+    .. math::
+
+        \Theta_1 = K_1, \qquad
+        \Theta_{l+1} = K_{l+1} - a^2 K_l + (a^2 + w\,E[\phi'(u)\phi'(v)])\,\Theta_l
+
+    A GP with this covariance is not a trained network's distribution; :class:`~gp_deker.GradientFlow` gives that.
+
+    Example::
+
+        covar_module = ScaleKernel(NTKernel(depth=3, activation="gelu"))
+    """
+
+    _output: Output = "ntk"

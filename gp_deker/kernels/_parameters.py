@@ -1,0 +1,153 @@
+"""The part of GPyTorch's contract that concerns parameters: construction, indexing, conversion and saved state."""
+
+import copy
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from gpytorch.constraints import Interval
+from gpytorch.kernels import Kernel
+from gpytorch.priors import Prior
+from torch import Tensor
+
+from .._checks import check_count
+from .._component import list_choices
+from ._hyperparameter import Hyperparameter, Value
+
+_STATE_FORMAT = 1
+
+
+class ParameterizedKernel(Kernel):
+    """A kernel whose hyperparameters are declared as :class:`Hyperparameter` attributes.
+
+    :param values: The starting value that the user gave, or ``None``, for every declared hyperparameter.
+    :param defaults: The default start of those that this kernel's structure uses.
+    :param solvable: Bounds that a hyperparameter's constraint is narrowed to.
+    :param options: The user's ``<name>_prior`` and ``<name>_constraint`` keywords.
+    """
+
+    has_lengthscale = True
+    lengthscale = Hyperparameter()
+
+    def __init__(
+        self,
+        values: Mapping[str, Value | None],
+        defaults: Mapping[str, float],
+        solvable: Mapping[str, tuple[float, float]],
+        options: Mapping[str, Any],
+        ard_num_dims: int | None,
+        batch_shape: torch.Size | None,
+        active_dims: tuple[int, ...] | None,
+    ) -> None:
+        self._check_options(options, values)
+        if ard_num_dims is not None:
+            ard_num_dims = check_count("ard_num_dims", ard_num_dims)
+            if active_dims is not None and len(active_dims) != ard_num_dims:
+                raise ValueError(
+                    f"ard_num_dims={ard_num_dims} does not match active_dims={active_dims}. A kernel has one "
+                    f"lengthscale for each active column: use ard_num_dims={len(active_dims)}."
+                )
+        batch_shape = torch.Size(batch_shape or ())
+        super().__init__(ard_num_dims=ard_num_dims, batch_shape=batch_shape, active_dims=active_dims)
+
+        # Each value as it was set, beside the raw value that it was rounded to.
+        self._exact_values: dict[str, tuple[Tensor, Tensor]] = {}
+        self._learnable: tuple[str, ...] = ()
+        for name, value in values.items():
+            declaration: Hyperparameter = getattr(type(self), name)
+            constraint, prior = options.get(f"{name}_constraint"), options.get(f"{name}_prior")
+            if name in defaults and not declaration.is_removed_by(value):
+                if name in solvable:
+                    constraint = declaration.narrow(self, constraint, *solvable[name])
+                declaration.register(self, value, defaults[name], constraint, prior)
+                self._learnable += (name,)
+            elif constraint is not None or prior is not None:
+                raise ValueError(
+                    f"{name}_{'prior' if constraint is None else 'constraint'} was given, but this kernel has no "
+                    f"{name}: it starts at 0 or the kernel's structure does not use it. Give {name} a non-zero "
+                    "starting value, or leave the keyword out."
+                )
+
+    @classmethod
+    def _check_options(cls, options: Mapping[str, Any], names: Mapping[str, Any]) -> None:
+        kinds = {f"{name}_{key}": kind for name in names for key, kind in (("prior", Prior), ("constraint", Interval))}
+        for keyword, option in options.items():
+            if keyword not in kinds:
+                known = list_choices(keyword, [*cls._keywords(), *kinds])
+                raise TypeError(f"{cls.__name__} got the unknown keyword {keyword}={option!r}. {known}.")
+            if option is not None and not isinstance(option, kinds[keyword]):
+                module = "priors" if kinds[keyword] is Prior else "constraints"
+                raise TypeError(f"{keyword} must be an object from gpytorch.{module}; got {keyword}={option!r}.")
+
+    @classmethod
+    def _keywords(cls) -> list[str]:
+        parameters = inspect.signature(cls.__init__).parameters.values()
+        return [each.name for each in parameters if each.kind is not each.VAR_KEYWORD and each.name != "self"]
+
+    def _structure(self) -> dict[str, str]:
+        """The constructor arguments that saved hyperparameters are meaningless without."""
+        raise NotImplementedError
+
+    def _range_note(self, name: str) -> str:
+        """Why the hyperparameter has the bounds it has, for error messages."""
+        return ""
+
+    def _set_lengthscale(self, value: Value) -> None:
+        self.lengthscale = value
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        # Without this, `Kernel(weight_variance=1.7).double()` would keep float32's rounding of 1.7 for good.
+        untouched = {name: value for name, (value, raw) in self._exact_values.items() if self._holds(name, raw)}
+        super()._apply(fn, *args, **kwargs)
+        if self.raw_lengthscale.dtype == torch.float64:
+            for name, value in untouched.items():
+                setattr(self, name, value)
+        return self
+
+    def _holds(self, name: str, rounded: Tensor) -> bool:
+        raw = getattr(self, f"raw_{name}")
+        return raw.dtype == rounded.dtype == torch.float32 and torch.equal(raw.detach().cpu(), rounded)
+
+    def __getitem__(self, index: Any) -> Self:
+        return self._rebatched(lambda kernel: Kernel.__getitem__(kernel, index)) if self.batch_shape else self
+
+    def expand_batch(self, *sizes: Any) -> Self:
+        shape = torch.Size(sizes if isinstance(sizes[0], int) else sizes[0])
+        return self if shape == self.batch_shape else self._rebatched(lambda kernel: Kernel.expand_batch(kernel, shape))
+
+    def _rebatched(self, change: Callable[[Self], Self]) -> Self:
+        # GPyTorch would treat `active_dims` as a batched buffer, and leave parameters sharing memory.
+        stand_in = copy.copy(self)
+        stand_in.__dict__ = {**self.__dict__, "_buffers": {**self._buffers, "active_dims": None}}
+        result = change(stand_in)
+        result.active_dims = None if self.active_dims is None else self.active_dims.clone()
+        for parameter in result.parameters(recurse=False):
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+        return result
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self._structure().items())
+
+    def get_extra_state(self) -> Tensor:
+        # BoTorch needs every entry of a state_dict to be a tensor.
+        text = json.dumps({"format": _STATE_FORMAT, "structure": self._structure()})
+        return torch.tensor(list(text.encode()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """The structure is only compared, and that before anything is loaded."""
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        key = f"{prefix}_extra_state"
+        if key in state_dict:
+            saved = json.loads(bytes(state_dict[key].to(torch.uint8).tolist()))
+            if saved["format"] > _STATE_FORMAT:
+                raise RuntimeError(f"{key!r} has format {saved['format']}, from a newer gp_deker. Upgrade to load it.")
+            if saved["structure"] != self._structure():
+                theirs = ", ".join(f"{name}={value}" for name, value in saved["structure"].items())
+                raise RuntimeError(
+                    f"The state was saved from a kernel with {theirs}, but this one has {self.extra_repr()}. Build "
+                    f"the same kernel or, to reuse the values anyway, delete {key!r} and load with strict=False."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=8, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_float64():
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+
+
+@pytest.fixture
+def float32(_seeded_float64):
+    """Torch's own default dtype, as a new user has it."""
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def uci():
+    """Load ``(x_train, y_train, x_test, y_test)``: inputs standardised unless ``raw``, targets in their own units."""
+    folder = Path(__file__).parents[2] / "shared" / "uci"
+    if not folder.is_dir():
+        pytest.skip("the UCI data are not in ../shared/uci")
+
+    def load(name, split=0, raw=False):
+        data = np.load(folder / f"{name}.npz")
+        x, y = torch.tensor(data["x"], dtype=torch.float64), torch.tensor(data["y"], dtype=torch.float64)
+        test = torch.zeros(len(y), dtype=torch.bool)
+        test[torch.tensor(data["test_rows"][split].astype(np.int64))] = True
+        if not raw:
+            x = (x - x[~test].mean(0)) / x[~test].std(0)
+        return x[~test], y[~test], x[test], y[test]
+
+    return load
