@@ -44,7 +44,7 @@ def resolve(argument: str, value: object, base: type, named: Mapping[str, Callab
         return value  # type: ignore[return-value]
     if isinstance(value, str) and value in named:
         return named[value]()
-    if isinstance(value, type) and issubclass(value, base):
+    if isinstance(value, type):
         raise TypeError(f"{argument}={value.__name__} is a class. Pass an instance: {value.__name__}().")
     error = ValueError if isinstance(value, str) else TypeError
     raise error(f"Unknown {argument}={value!r}. {list_choices(value, named)}, or an instance of {base.__name__}.")

@@ -50,7 +50,7 @@ class DataMap(Component, ABC):
         self, inputs: GaussianPair, rms1: Tensor, rms2: Tensor, data_variance: Tensor, data_mean: Tensor
     ) -> Tensor:
         """One minus the cosine between Y and Y′."""
-        return 1 - self.product(inputs, data_variance, data_mean) * rms1.reciprocal() * rms2.reciprocal()
+        return 1 - self.product(inputs, data_variance, data_mean) * (rms1.reciprocal() * rms2.reciprocal())
 
     def _is_zero(self, has_variance: bool, has_mean: bool) -> bool:
         """Whether Y vanishes everywhere when the kernel has just these hyperparameters."""
@@ -131,7 +131,7 @@ class Erf(DataMap):
         self, inputs: GaussianPair, rms1: Tensor, rms2: Tensor, data_variance: Tensor, data_mean: Tensor
     ) -> Tensor:
         # Below rounding level the Lipschitz bound is closer to the truth than the subtraction's noise.
-        bound = inputs.squared_distance / rms1 / rms2 / math.pi
+        bound = inputs.squared_distance / (rms1 * rms2) / math.pi
         subtracted = super()._versine(inputs, rms1, rms2, data_variance, data_mean)
         return torch.where(bound < torch.finfo(bound.dtype).eps, bound, subtracted)
 

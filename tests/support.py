@@ -13,6 +13,7 @@ from gp_deker import DEKERKernel, NNGPKernel, NTKernel
 from gp_deker._engine import tiles
 from gp_deker.activations import GELU, Elementwise, LeakyReLU, ReLU
 
+ROOT = Path(__file__).parents[1]
 ACTIVATIONS = ["relu", "leaky_relu", "abs", "identity", "erf", "gelu", "sin", "tanh", "sigmoid"]
 FAMILIES = ["relu", "linear", "erf", "bernoulli"]
 DATA_MAPS = ["arccos", "linear", "rbf", "erf", "zero"]
@@ -51,6 +52,9 @@ def _named(builders):
 #: Every activation, family and data map, unrolled and at the fixed point. Call one with further keywords.
 BUILDERS = list(_builders())
 every_kernel = pytest.mark.parametrize("build", _named(BUILDERS))
+every_fixed_point = pytest.mark.parametrize(
+    "build", _named(each for each in BUILDERS if each.keywords["depth"] == math.inf)
+)
 #: One kernel for each code path above the formulas.
 main_kernels = pytest.mark.parametrize(
     "build",

@@ -26,7 +26,8 @@ def matrix(recursion: Recursion, left: RowTerms, right: RowTerms, choose_runner:
     budget = tile_budget(recursion.cost, one.device)
     symmetric = left is right
     run = choose_runner(recursion, size // 2 if symmetric and size > budget else size)
-    if size <= budget:
+    if size <= budget and run is run_eagerly:
+        # One tile's graph is small enough to keep, which saves recomputing it.
         return first_order(recursion.entries(left, right, run))
 
     terms = [

@@ -133,7 +133,7 @@ class NetworkRecursion:
         final: Tensors = (std,)
         if not self.biased:
             keeps_zero = self.depth == 0 or self.activation._vanishes_at_zero
-            final += ((offset > 0).to(x.dtype) * keeps_zero,)
+            final += ((offset > 0).to(x.dtype) * float(keeps_zero),)
         return (tuple(first), tuple(source), final, *layers), solution
 
     def entries(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:

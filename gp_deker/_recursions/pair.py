@@ -56,7 +56,7 @@ class GaussianPair:
     @property
     def squared_distance(self) -> Tensor:
         """``E[(u - v)²]``, without cancellation."""
-        return (self.std1 - self.std2).square() + 2 * self.std1 * self.std2 * self.versine
+        return (self.std1 - self.std2).square() + 2 * (self.std1 * self.std2) * self.versine
 
     @cached_property
     def angle(self) -> Tensor:

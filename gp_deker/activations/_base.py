@@ -44,7 +44,7 @@ class Activation(Component, ABC):
 
     def _versine(self, pair: GaussianPair, rms1: Tensor, rms2: Tensor) -> Tensor:
         """One minus the cosine between ``φ(u)`` and ``φ(v)``."""
-        return 1 - self.product(pair) * rms1.reciprocal() * rms2.reciprocal()
+        return 1 - self.product(pair) * (rms1.reciprocal() * rms2.reciprocal())
 
     def _correlation_slope(self, pair: GaussianPair, rms1: Tensor, rms2: Tensor) -> Tensor:
         """The derivative of that cosine in the pair's correlation, by Price's theorem."""

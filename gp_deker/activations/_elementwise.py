@@ -78,7 +78,8 @@ class Elementwise(Activation):
         It is the share of the moment beyond the series, which bounds the truncation error, plus the change that a
         finer quadrature rule makes.
         """
-        std = torch.as_tensor(variance, dtype=torch.float64).detach().sqrt()
+        device = variance.device if isinstance(variance, Tensor) else None
+        std = torch.as_tensor(variance, dtype=torch.float64, device=device).detach().sqrt()
         errors = []
         for function in (self, self._derivative):
             coefficients, finer = (self._coefficients(function, std, nodes).square() for nodes in (128, 181))

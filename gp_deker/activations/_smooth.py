@@ -41,7 +41,7 @@ class _Smoothed:
         self.precision = precision1 * precision2
         self.signal = (pair.std1 * precision1) * (pair.std2 * precision2)
         self.sine = self.signal * pair.correlation
-        noise_share = noise_share1 + noise_share2 * (1 - noise_share1)
+        noise_share = noise_share1 + noise_share2 - noise_share1 * noise_share2
         self.cosine = (noise_share + self.signal.square() * pair.sine_squared).sqrt()
 
     @property

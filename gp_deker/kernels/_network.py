@@ -47,7 +47,7 @@ class NetworkKernel(RecursiveKernel):
         self._depth, self._activation, self._residual = depth, activation, residual
         self.evaluation = evaluation
 
-        defaults = {"lengthscale": 1.0, "bias_variance": default_bias_variance(depth)}
+        defaults = {"lengthscale": 1.0, "bias_variance": default_bias_variance(activation, depth)}
         solvable = {}
         if depth == math.inf:
             self._check_equilibrium_exists(input_variance)
@@ -55,8 +55,9 @@ class NetworkKernel(RecursiveKernel):
             solvable["weight_variance"] = (0.0, self._max_weight_variance * (1 - SOLVABLE_MARGIN))
             defaults |= {"weight_variance": 0.75 * self._max_weight_variance, "input_variance": 0.5}
         else:
-            needs_default = weight_variance is None
-            defaults["weight_variance"] = critical_weight_variance(activation, int(depth) * needs_default, residual)
+            defaults["weight_variance"] = 1.0
+            if weight_variance is None and depth > 0:
+                defaults["weight_variance"] = critical_weight_variance(activation, int(depth), residual)
             configured = any(priors_and_constraints.get(f"input_variance_{key}") for key in ("prior", "constraint"))
             if depth > 0 and (input_variance is not None or configured):
                 defaults["input_variance"] = 0.5

@@ -52,7 +52,7 @@ def warn_if_rounding_matters(prior: LinearOperator, noisy: LinearOperator) -> No
     if (rounding > 0.1 * noise).any():
         remedy = "Raise the noise" if variance.dtype == torch.float64 else "Call model.double(), or raise the noise"
         warnings.warn(
-            f"In {variance.dtype}, rounding in a kernel with variances up to {float(variance.max()):.3g} is "
+            f"In {variance.dtype}, rounding in a kernel with variances up to {variance.max().item():.3g} is "
             f"comparable to the observation noise, so predictive variances may be far off. {remedy}.",
             NumericalWarning,
             stacklevel=2,

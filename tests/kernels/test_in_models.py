@@ -1,0 +1,172 @@
+"""The kernels inside GPyTorch's and BoTorch's own machinery."""
+
+import subprocess
+import sys
+import warnings
+
+import gpytorch
+import pytest
+import torch
+from gpytorch.kernels import GridKernel, InducingPointKernel, MultitaskKernel, RBFKernel, ScaleKernel
+from linear_operator.utils.warnings import NumericalWarning
+
+from gp_deker import NNGPKernel, NTKernel
+
+from ..support import GP, ROOT, assert_matches, dense, every_kernel, gradients, main_kernels, posterior_by_cholesky
+
+
+@main_kernels
+def test_shapes_broadcast(build):
+    kernel = build(batch_shape=(2,))
+    assert dense(kernel, torch.randn(5, 1, 4, 3), torch.randn(6, 3)).shape == (5, 2, 4, 6)
+    assert dense(kernel, torch.randn(0, 3), torch.randn(6, 3)).shape == (2, 0, 6)
+    assert kernel(torch.randn(0, 3), diag=True).shape == (2, 0)
+    assert kernel(torch.randn(2, 3)).diagonal(dim1=-2, dim2=-1).shape == (2, 2)
+    assert dense(build(), torch.randn(4)).shape == (4, 4)
+
+
+@main_kernels
+def test_ard_divides_each_column(build):
+    x, lengthscale = torch.randn(4, 3), torch.tensor([0.5, 2, 7])
+    assert_matches(dense(build(ard_num_dims=3, lengthscale=lengthscale), x), dense(build(), x / lengthscale).detach())
+
+
+@main_kernels
+@pytest.mark.parametrize("ard", [True, False])
+@pytest.mark.filterwarnings("ignore:The last_dim_is_batch")
+def test_last_dim_is_batch(build, ard):
+    x, lengthscale = torch.randn(4, 3), torch.tensor([0.5, 2, 7] if ard else [2.0] * 3)
+    kernel = build(ard_num_dims=3, lengthscale=lengthscale) if ard else build(lengthscale=2)
+    expected = dense(build(), (x / lengthscale).T.unsqueeze(-1)).detach()
+    assert_matches(kernel(x, last_dim_is_batch=True).to_dense(), expected)
+    assert_matches(kernel(x, diag=True, last_dim_is_batch=True), expected.diagonal(dim1=-2, dim2=-1))
+
+
+def test_mixed_dtypes_compute_in_the_wider_one():
+    x = torch.randint(-3, 3, (4, 2))
+    expected = dense(NTKernel(), x.double()).detach()
+    assert_matches(dense(NTKernel(), x), expected)
+    assert_matches(dense(NTKernel(), x.float()), expected)
+    assert dense(NTKernel().float(), x.double()).dtype == torch.float64
+
+
+@main_kernels
+def test_sums_products_and_tasks(build):
+    kernel, other, x = build(active_dims=(0, 1)), RBFKernel(active_dims=(2,)), torch.randn(4, 3)
+    ours, theirs = dense(kernel, x).detach(), dense(other, x).detach()
+    assert_matches(dense(kernel + other, x), ours + theirs)
+    assert_matches(dense(ScaleKernel(kernel) * other, x), ours * theirs * torch.tensor(2.0).log())
+    multitask = MultitaskKernel(build(), num_tasks=2)
+    tasks = multitask.task_covar_module.covar_matrix.to_dense()
+    assert_matches(dense(multitask, x), torch.kron(dense(build(), x), tasks).detach())
+
+
+def test_grid_kernels_refuse_a_kernel_that_is_not_stationary():
+    with pytest.raises(RuntimeError, match="stationary"):
+        GridKernel(ScaleKernel(NTKernel()), [torch.linspace(0, 1, 5)])
+
+
+@main_kernels
+def test_predictions_and_fantasies_at_training_rows(build):
+    x, y = torch.randn(12, 2), torch.randn(12)
+    x[-1] = x[0]
+    test = torch.cat([x[:3], torch.randn(3, 2)])
+    whole, part = (GP(x[:n], y[:n], ScaleKernel(build()), noise=0.05).eval() for n in (12, 8))
+    part(test)
+    mean, covariance = posterior_by_cholesky(whole, test)
+    for model in (whole, part.get_fantasy_model(x[8:], y[8:])):
+        assert_matches(model(test).mean, mean, 1e-10)
+        assert_matches(model(test).covariance_matrix, covariance, 1e-10)
+
+
+@main_kernels
+def test_inducing_points_can_start_on_data_rows(build):
+    x, likelihood = torch.randn(10, 2), gpytorch.likelihoods.GaussianLikelihood()
+    model = GP(x, torch.randn(10), InducingPointKernel(build(), x[:4].clone(), likelihood), likelihood=likelihood)
+    gpytorch.ExactMarginalLogLikelihood(likelihood, model)(model(x), model.train_targets).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("preamble", ["pass", "import botorch"])
+def test_both_sides_of_800_points_match_cholesky(preamble):
+    """In a process of its own, since importing BoTorch changes GPyTorch's solver settings."""
+    script = f"""
+{preamble}
+import gpytorch, torch, warnings
+from gp_deker import NNGPKernel, fit
+from tests.support import GP, assert_matches, dense, posterior_by_cholesky
+torch.set_default_dtype(torch.float64)
+torch.manual_seed(0)
+warnings.filterwarnings("ignore", "fit stopped")
+for n in (800, 801):
+    x, test = torch.randn(n, 3), torch.randn(20, 3)
+    y = x.sum(-1).sin() + 0.1 * torch.randn(n)
+    model = GP(x, y, gpytorch.kernels.ScaleKernel(NNGPKernel(1)), noise=0.01)
+    result = fit(model, max_iter=1, progress=False)
+    covariance = dense(model.covar_module, x) + model.likelihood.noise * torch.eye(n)
+    assert_matches(torch.distributions.MultivariateNormal(0 * y, covariance).log_prob(y), result.log_marginal_likelihood)
+    mean, covariance = posterior_by_cholesky(model, test)
+    assert_matches(model(test).mean, mean, 1e-8)
+    assert_matches(model(test).variance, covariance.diagonal(), 1e-8)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_solver_that_the_user_chose_is_respected():
+    x = torch.randn(60, 2)
+    model = GP(x, torch.randn(60), NTKernel(), noise=1e-3).eval()
+    settings = gpytorch.settings
+    with (
+        settings.fast_computations(solves=True),
+        settings.max_cholesky_size(10),
+        settings.max_cg_iterations(20),
+        pytest.warns(NumericalWarning, match="CG terminated"),
+    ):
+        model(x + 1)
+
+
+def test_float32_predictions_warn_when_rounding_rivals_the_noise(uci):
+    x, y, test, _ = uci("yacht")
+
+    def predict(dtype):
+        kernel = NNGPKernel(weight_variance=2.76, bias_variance=17.1)
+        return GP(x.to(dtype), (y / y.std()).to(dtype), kernel, noise=1.01e-4).eval()(test.to(dtype))
+
+    with pytest.warns(NumericalWarning) as caught:
+        predict(torch.float32)
+    assert any("model.double()" in str(warning.message) for warning in caught)
+    predict(torch.float64)
+
+
+@pytest.mark.parametrize("kind", [NNGPKernel, NTKernel])
+def test_a_trace_is_right_for_rows_unlike_its_example(kind):
+    kernel = kind(bias_variance=0).requires_grad_(False)
+    with warnings.catch_warnings(), gpytorch.settings.trace_mode():
+        warnings.simplefilter("ignore")
+        traced = torch.jit.trace(lambda a, b: dense(kernel, a, b), (torch.randn(4, 2), torch.randn(4, 2)))
+    x = torch.randn(4, 2)
+    other = torch.stack([x[0], -x[1], x[2] + 1e-9, x[0] * 0])
+    assert_matches(traced(x, other), dense(kernel, x, other))
+
+
+@every_kernel
+def test_no_tensor_is_made_on_the_default_device(build):
+    """A stand-in for a GPU: mixing the inputs' device with the default one raises."""
+    kernel, x = build(), torch.randn(3, 2)
+    x = torch.cat([x, x[:1], -x[:1], x[:1] + 1e-9])
+    expected = dense(kernel, x).detach()
+    with torch.device("meta"):
+        values = dense(kernel, x)
+        values.sum().backward()
+    assert_matches(values, expected)
+
+
+@every_kernel
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_agrees_with_the_cpu(build):
+    kernel, x = build(), torch.randn(30, 3).repeat(2, 1)
+    on_cpu = dense(kernel, x)
+    expected = (on_cpu, *gradients(on_cpu, list(kernel.parameters())))
+    on_gpu = dense(kernel.cuda(), x.cuda())
+    torch.testing.assert_close((on_gpu, *gradients(on_gpu, list(kernel.parameters()))), expected, check_device=False)
