@@ -2,9 +2,14 @@
 
 import math
 from numbers import Integral, Real
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
+
+from ._component import list_choices
+
+Train = Literal["all", "readout"]
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -36,3 +41,9 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}; got {name}={value!r}.")
     return int(value)
+
+
+def check_train(train: Train) -> Train:
+    if train not in get_args(Train):
+        raise ValueError(f"Unknown train={train!r}. {list_choices(train, get_args(Train))}.")
+    return train

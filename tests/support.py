@@ -94,7 +94,9 @@ def assert_matches(actual, expected, tolerance=1e-12):
     expected = torch.as_tensor(expected, dtype=torch.float64)
     assert actual.shape == expected.shape
     error = (actual.detach().double() - expected).abs().max()
-    assert error <= tolerance * expected.abs().max(), f"error {error:.2e} against values up to {expected.abs().max():.2e}"
+    assert error <= tolerance * expected.abs().max(), (
+        f"error {error:.2e} against values up to {expected.abs().max():.2e}"
+    )
 
 
 def gradients(output, inputs):

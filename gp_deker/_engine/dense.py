@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .._first_order import first_order, refuse_second_derivative
-from .._recursions.interface import Recursion, RowTerms, Runner, run_eagerly
+from .._recursions.interface import EAGER, Recursion, RowTerms, Runner
 from .tiles import Tile, Tiling, tile_budget
 
-#: Picks the runner for a recursion and a number of entries.
-RunnerChoice = Callable[[Recursion, int], Runner]
+#: Picks the runner for a recursion, a number of entries, and a tensor of their dtype and device.
+RunnerChoice = Callable[[Recursion, int, Tensor], Runner]
 
 
 def matrix(recursion: Recursion, left: RowTerms, right: RowTerms, choose_runner: RunnerChoice) -> Tensor:
@@ -21,12 +21,12 @@ def matrix(recursion: Recursion, left: RowTerms, right: RowTerms, choose_runner:
     shape = (batch_shape.numel(), one.size(-2), two.size(-2))
     size = shape[0] * shape[1] * shape[2]
     if torch.jit.is_tracing():
-        return recursion.entries(left, right, run_eagerly)
+        return recursion.entries(left, right, EAGER)
 
     budget = tile_budget(recursion.cost, one.device)
     symmetric = left is right
-    run = choose_runner(recursion, size // 2 if symmetric and size > budget else size)
-    if size <= budget and run is run_eagerly:
+    run = choose_runner(recursion, size // 2 if symmetric and size > budget else size, one)
+    if size <= budget and not run.compiles:
         # One tile's graph is small enough to keep, which saves recomputing it.
         return first_order(recursion.entries(left, right, run))
 
@@ -35,6 +35,7 @@ def matrix(recursion: Recursion, left: RowTerms, right: RowTerms, choose_runner:
         for group in (left if symmetric else left + right)
         for term in group
     ]
+    budget = tile_budget(recursion.cost, one.device, run.compiles)
     tiling = Tiling(recursion, run, tuple(map(len, left)), shape, symmetric, budget)
     return _TiledMatrix.apply(tiling, *terms).view(*batch_shape, *shape[1:])
 

@@ -3,24 +3,27 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._recursions.interface import Recursion, RowTerms, Runner, Tensors
+from .._recursions.interface import Recursion, Runner, Tensors, regroup
 
 # On a CPU a tile's temporaries should stay in cache, and all its layers, kept for backward, in about 100 MB.
 _MAX_ENTRIES = 160_000
 _MAX_ENTRIES_TIMES_COST = 2**20
+# A compiled layer keeps fewer temporaries and costs more to call.
+_COMPILED_FACTOR = 2
 # An accelerator needs larger tiles to hide the cost of a launch.
 _ACCELERATOR_FACTOR = 32
 
 
-def tile_budget(cost: int, device: torch.device) -> int:
+def tile_budget(cost: int, device: torch.device, compiled: bool = False) -> int:
     """The most entries in a tile, batch dimension included."""
     entries = min(_MAX_ENTRIES, max(1024, _MAX_ENTRIES_TIMES_COST // cost))
+    entries *= _COMPILED_FACTOR if compiled else 1
     return entries if device.type == "cpu" else entries * _ACCELERATOR_FACTOR
 
 
@@ -61,7 +64,7 @@ class Tiling:
                 yield Tile(part, down, across, self.symmetric and down != across)
 
     def values(self, tile: Tile, terms: Tensors) -> Tensor:
-        return self._entries([terms[i][index] for i, index in self._locations(tile)])
+        return self._entries([terms[i][index] for i, index in self._locations(tile)], self.run)
 
     def pull_back(
         self, terms: Tensors, wanted: Sequence[bool], cotangent: Callable[[Tile], Tensor]
@@ -73,7 +76,7 @@ class Tiling:
             locations = list(self._locations(tile))
             pieces = [terms[i][index].requires_grad_(wanted[i]) for i, index in locations]
             with torch.enable_grad():
-                values = self._entries(pieces)
+                values = self._entries(pieces, self.run.for_gradients())
             if not values.requires_grad:
                 continue
             leaves = [(piece, *place) for piece, place in zip(pieces, locations, strict=True) if piece.requires_grad]
@@ -93,10 +96,6 @@ class Tiling:
         first = 0 if self.symmetric else count
         yield from ((first + i, (tile.batch, tile.columns)) for i in range(count))
 
-    def _entries(self, pieces: Sequence[Tensor]) -> Tensor:
+    def _entries(self, pieces: Sequence[Tensor], run: Runner) -> Tensor:
         stream = iter(pieces)
-
-        def take() -> RowTerms:
-            return tuple(tuple(islice(stream, size)) for size in self.group_sizes)
-
-        return self.recursion.entries(take(), take(), self.run)
+        return self.recursion.entries(regroup(stream, self.group_sizes), regroup(stream, self.group_sizes), run)

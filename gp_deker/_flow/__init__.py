@@ -1,7 +1,6 @@
 """The predictive distribution at any time of training."""
 
 import math
-from typing import get_args
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -10,13 +9,12 @@ from gpytorch.models import ExactGP
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from .._checks import check_finite, check_number
-from .._component import list_choices
+from .._checks import Train, check_finite, check_number, check_train
 from .._models import check_targets
 from .covariance import LazyCovariance, Moments
 from .dynamics import Decomposition, Dynamics, Projection
-from .schedule import Amount, Schedule
-from .snapshot import Snapshot, Train
+from .schedule import Amount, Schedule, stability_limit
+from .snapshot import Snapshot
 
 
 class GradientFlow:
@@ -41,9 +39,7 @@ class GradientFlow:
     def __init__(
         self, model: ExactGP, train: Train = "all", learning_rate: float = 1.0, noise: float | Tensor | None = None
     ) -> None:
-        if train not in get_args(Train):
-            raise ValueError(f"Unknown train={train!r}. {list_choices(train, get_args(Train))}.")
-        self._model, self._train, self._noise = model, train, _check_noise(noise)
+        self._model, self._train, self._noise = model, check_train(train), _check_noise(noise)
         self.learning_rate = learning_rate
         self._decomposition: Decomposition | None = None
         # An unsupported model is refused here, and not at the first call.
@@ -62,7 +58,7 @@ class GradientFlow:
     def max_learning_rate(self) -> float:
         """``2n/λmax``: gradient descent is stable below this learning rate. Continuous time has no limit."""
         with torch.no_grad():
-            return _stability_limit(self._dynamics())
+            return stability_limit(self._dynamics().spectrum.values)
 
     def __call__(self, x: Tensor, t: Amount | None = None, *, steps: Amount | None = None) -> MultivariateNormal:
         """The latent distribution at ``x``. Reading only its mean or variance builds no test x test matrix.
@@ -152,13 +148,7 @@ class GradientFlow:
         return dynamics
 
     def _schedule(self, dynamics: Dynamics, t: Amount | None, steps: Amount | None) -> Schedule:
-        schedule = Schedule.parse(t, steps, self.learning_rate / dynamics.points, dynamics.spectrum.values.device)
-        if schedule.discrete and self.learning_rate >= (limit := _stability_limit(dynamics)):
-            raise ValueError(
-                f"Gradient descent diverges at learning_rate={self.learning_rate:g}: the largest stable rate for "
-                f"this model is {limit:.6g}. Lower it, or use continuous time t."
-            )
-        return schedule
+        return Schedule.parse(t, steps, self.learning_rate, dynamics.spectrum.values)
 
     def _check_held_out(self, x: Tensor, y: Tensor) -> None:
         if not isinstance(y, Tensor):
@@ -166,10 +156,6 @@ class GradientFlow:
         check_finite("y", y)
         prior_mean, _ = Snapshot(self._model, self._train, self._noise).read_test(x)
         check_targets("y", y, prior_mean.shape, event_rank=1)
-
-
-def _stability_limit(dynamics: Dynamics) -> float:
-    return float(2 * dynamics.points / dynamics.spectrum.values.max())
 
 
 def _check_noise(noise: float | Tensor | None) -> Tensor | None:

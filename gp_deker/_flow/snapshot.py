@@ -1,7 +1,7 @@
 """What gradient flow needs from a model, read at one moment and promoted to float64."""
 
 from itertools import chain
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gpytorch import settings
@@ -13,11 +13,9 @@ from linear_operator import to_dense
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from .._checks import check_finite
+from .._checks import Train, check_finite
 from .._models import check_model, check_targets
 from ..kernels._network import NetworkKernel
-
-Train = Literal["all", "readout"]
 
 
 class _DenseKernel(torch.nn.Module):

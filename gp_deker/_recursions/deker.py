@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ..data_maps import DataMap
 from ..families import Family
-from .fixed_point import Solution, solve_variance, solve_versine
-from .geometry import Separation, embed, separate, silence_rows
-from .interface import RowTerms, Runner, Tensors, run_eagerly
+from .fixed_point import Solution, solve_variance
+from .geometry import Separation, embed
+from .interface import RowTerms, Runner, Stage, Tensors
+from .layered import LastStage, LayeredRecursion, first_layer_runner
 from .pair import GaussianPair, safe_sqrt
 
 
@@ -39,8 +40,8 @@ class _Update:
 
 
 @dataclass(frozen=True)
-class DEKERRecursion:
-    """Row terms are ``(embedding, data terms, (final std, [is silent]), *updates)``."""
+class DEKERRecursion(LayeredRecursion):
+    """The layer terms are the data map's, then each update's."""
 
     family: Family
     data_map: DataMap
@@ -52,11 +53,11 @@ class DEKERRecursion:
         updates = 6 if self.depth == math.inf else int(self.depth)
         return 1 + updates * self.family._cost
 
-    def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> RowTerms:
-        return self.solve_rows(x, hyperparameters)[0]
+    @property
+    def homogeneous(self) -> bool:
+        return self.family._homogeneous and self.data_map._homogeneous
 
     def solve_rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> tuple[RowTerms, Solution | None]:
-        """The row terms and, at infinite depth, the solve for the variances."""
         embedding = embed(x, hyperparameters["lengthscale"].reciprocal(), hyperparameters.get("bias_variance"))
         norm, zero = embedding.norm, x.new_zeros(())
         variance, mean = (hyperparameters.get(name, zero).expand_as(norm) for name in ("data_variance", "data_mean"))
@@ -95,27 +96,23 @@ class DEKERRecursion:
             square, average = data_moments(origin)
             first_update = self.family._gradient_product(GaussianPair.identical(origin), square, average, average)
             final += (((embedding.offset > 0) & ((first_update == 0) | (self.depth == 0))).to(x.dtype),)
-        return (tuple(embedding), (norm, data_rms, variance, mean), final, *updates), solution
+        return (tuple(embedding), (), final, (norm, data_rms, variance, mean), *updates), solution
 
-    def entries(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
-        update, separation, data_versine = self.equation(left, right, run)
+    def equation(self, separation: Separation, left: RowTerms, right: RowTerms, run: Runner) -> tuple[Stage, Tensor]:
+        stage = _DataVersine(self.data_map)
+        return _Update(self.family), first_layer_runner(separation, run)(stage, separation.state, left[0], right[0])[0]
+
+    def _last_stage(
+        self, separation: Separation, others: Tensors, left: RowTerms, right: RowTerms, run: Runner
+    ) -> LastStage:
+        if self.depth == 0:
+            return LastStage(None, (separation.versine,), True, run)
         if self.depth == math.inf:
-            versine = solve_versine(update, separation, data_versine, left[-1], right[-1], run, cusp=False).value
-        else:
-            versine, *coversine = separation.state
-            for terms1, terms2 in zip(left[3:], right[3:], strict=True):
-                state = (versine, data_versine, *coversine)
-                (versine,) = (run_eagerly if coversine else run)(update, state, terms1, terms2)
-                versine, coversine = separation.pin(versine), []
-        (std1, *silent1), (std2, *silent2) = left[2], right[2]
-        values = std1 * (1 - versine) * std2.mT
-        return values if self.biased else silence_rows(values, *silent1, *silent2)
-
-    def equation(self, left: RowTerms, right: RowTerms, run: Runner) -> tuple[_Update, Separation, Tensor]:
-        """The update of the versine, the rows' separation, and the update's constant input."""
-        homogeneous = self.family._homogeneous and self.data_map._homogeneous
-        separation = separate(left[0], right[0], biased=self.biased, homogeneous=homogeneous)
-        # Opposite rows are too rare to deserve a compiled stage of their own.
-        run = run if separation.coversine is None else run_eagerly
-        (data_versine,) = run(_DataVersine(self.data_map), separation.state, left[1], right[1])
-        return _Update(self.family), separation, data_versine
+            return LastStage(None, (self.solve_entries(separation, left, right, run).value,), True, run)
+        update, data_versine = self.equation(separation, left, right, run)
+        versine, *coversine = separation.state
+        runner = first_layer_runner(separation, run)
+        for terms1, terms2 in zip(left[1:-1], right[1:-1], strict=True):
+            (versine,) = runner(update, (versine, data_versine, *coversine), terms1, terms2)
+            versine, coversine, runner = separation.pin(versine), [], run
+        return LastStage(update, (versine, data_versine, *coversine), True, runner)

@@ -11,7 +11,7 @@ from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
 from .geometry import Separation
-from .interface import Runner, Stage, Tensors, run_eagerly
+from .interface import EAGER, Runner, Stage, Tensors
 
 MAX_ITERATIONS = 100
 
@@ -61,9 +61,7 @@ class _NewtonStep:
         on_edge = (slope < 1) & ((newton - newton.clamp(lower, upper)).abs() <= 8 * eps * value)
         bisection = torch.where(upper == math.inf, 4 * image, (lower + upper) / 2)
         at_noise = residual.abs() <= 16 * eps * value**self.noise_power
-        proposal = torch.where(
-            trusted | on_edge, newton.clamp(lower, upper), torch.where(at_noise, value, bisection)
-        )
+        proposal = torch.where(trusted | on_edge, newton.clamp(lower, upper), torch.where(at_noise, value, bisection))
         # Newton's error squares, so the step that follows a change this small would be lost in rounding.
         tolerance = torch.where(trusted, 0.1 * math.sqrt(eps), eps)
         settled = at_noise | ((proposal - value).abs() <= tolerance * value)
@@ -78,7 +76,7 @@ def solve_variance(update: Callable[[Tensor], Tensor], start: Tensor) -> Solutio
 
     with torch.no_grad():
         start = update(start.detach())
-    return _solve(stage, (start,), (), (), run_eagerly, upper=math.inf, noise_power=1.0, moving=torch.ones_like(start))
+    return _solve(stage, (start,), (), (), EAGER, upper=math.inf, noise_power=1.0, moving=torch.ones_like(start))
 
 
 def solve_versine(

@@ -24,13 +24,13 @@ class Embedding(NamedTuple):
 
 
 class Separation(NamedTuple):
-    """How far apart two sets of rows are. The optional parts are ``None`` when no pair needs them."""
+    """How far apart two sets of rows are."""
 
     versine: Tensor
     #: ``2 - versine`` to full relative accuracy, given when some rows are nearly opposite.
     coversine: Tensor | None = None
-    #: Indices of the pairs whose correlation is exactly 1 in every layer.
-    tied: Tensors | None = None
+    #: Whether any versine may be exactly 0, which marks a pair whose correlation is 1 in every layer.
+    has_ties: bool = False
 
     @property
     def state(self) -> Tensors:
@@ -38,8 +38,8 @@ class Separation(NamedTuple):
 
     def pin(self, versine: Tensor) -> Tensor:
         """Remove the rounding error at correlation ±1, which a recursion can amplify without bound."""
-        if self.tied is not None:
-            versine = versine.index_put(self.tied, versine.new_zeros(()))
+        if self.has_ties:
+            versine = versine.masked_fill(self.versine == 0, 0.0)
         if self.coversine is not None:
             still_opposite = (self.coversine == 0) & (versine > 2 - 32 * torch.finfo(versine.dtype).eps)
             versine = versine.masked_fill(still_opposite, 2.0)
@@ -65,67 +65,65 @@ def embed(x: Tensor, scale: Tensor, bias_variance: Tensor | None) -> Embedding:
     return Embedding(x.expand_as(scaled), scale.expand_as(scaled), offset, norm, vectors / norm)
 
 
-def silence_rows(values: Tensor, left_is_silent: Tensor, right_is_silent: Tensor) -> Tensor:
-    """Take out what :func:`zero_row_offset` leaves in the entries of zero rows, and keep their derivatives."""
-    return values - values.detach() * torch.maximum(left_is_silent, right_is_silent.mT)
-
-
 def separate(left_terms: Tensors, right_terms: Tensors, *, biased: bool, homogeneous: bool) -> Separation:
     """Compare every left row with every right row.
 
     :param homogeneous: Whether the recursion keeps positive multiples of a bias-free row at correlation 1.
     """
     left, right = Embedding(*left_terms), Embedding(*right_terms)
-    cosine = left.direction @ right.direction.mT
-    versine = 1 - cosine
+    versine = _one_minus_product(left.direction, right.direction.mT)
     # A trace must record the general route, whatever its example inputs need.
     tracing = torch.jit.is_tracing()
 
-    # The product's error in the angle is eps/θ; beyond this cosine the coordinates' differences take over.
-    limit = 1 - torch.finfo(cosine.dtype).eps ** (1 / 3)
-    cosine = cosine.detach()
-    lowest, highest = (-1.0, 1.0) if tracing else (cosine.amin().item(), cosine.amax().item())
-    if -limit <= lowest and highest <= limit:
+    # The product's error in the angle is eps/θ; this close to 0 or 2 the coordinates' differences take over.
+    limits = torch.finfo(versine.dtype)
+    margin, rough = limits.eps ** (1 / 3), versine.detach()
+    lowest, highest = (0.0, 2.0) if tracing else (extreme.item() for extreme in torch.aminmax(rough))
+    any_opposite = highest > 2 - margin
+    if not (lowest < margin or any_opposite):
         return Separation(versine)
-    any_opposite = lowest < -limit
-    near = ((cosine.abs() if any_opposite else cosine) > limit).nonzero()
+    near = ((torch.minimum(rough, 2 - rough) if any_opposite else rough) < margin).nonzero()
 
     chunk_size = max(1, _NEAR_PAIR_BUDGET // left.direction.size(-1))
     if tracing or len(near) <= chunk_size:
-        gap, equal = _near_gaps(left, right, cosine, near, biased)
+        gap, equal = _near_gaps(left, right, rough, near, biased)
     else:
         chunks = [
-            checkpoint(_near_gaps, left, right, cosine, chunk, biased, use_reentrant=False, preserve_rng_state=False)
+            checkpoint(_near_gaps, left, right, rough, chunk, biased, use_reentrant=False, preserve_rng_state=False)
             for chunk in near.split(chunk_size)
         ]
         gap, equal = (torch.cat(parts) for parts in zip(*chunks, strict=True))
 
     index = near.unbind(-1)
-    tied = gap == 0 if homogeneous else equal
+    refined = gap if biased or homogeneous else gap.masked_fill((gap == 0) & ~equal, limits.tiny)
     coversine = None
     if any_opposite:
-        opposite = cosine[index] < 0
-        tied = tied & ~opposite
+        opposite = rough[index] > 1
         coversine = (2 - versine).index_put(index, torch.where(opposite, gap, 2 - gap))
-        gap = torch.where(opposite, 2 - gap, gap)
-    versine = versine.index_put(index, gap)
-    return Separation(versine, coversine, near[tied].unbind(-1) if tracing or tied.any() else None)
+        refined = torch.where(opposite, 2 - gap, refined)
+    return Separation(versine.index_put(index, refined), coversine, tracing or bool((refined == 0).any()))
 
 
-def _near_gaps(left: Embedding, right: Embedding, cosine: Tensor, pairs: Tensor, biased: bool) -> tuple[Tensor, Tensor]:
+def _one_minus_product(rows: Tensor, columns: Tensor) -> Tensor:
+    if rows.dim() == columns.dim() == 3 and rows.size(0) == columns.size(0):
+        return torch.baddbmm(rows.new_ones(()), rows, columns, alpha=-1)
+    return 1 - rows @ columns
+
+
+def _near_gaps(left: Embedding, right: Embedding, rough: Tensor, pairs: Tensor, biased: bool) -> tuple[Tensor, Tensor]:
     """``1 - |cosine|`` for the listed pairs, zero only for exact multiples, and whether their rows are equal."""
     *batch_index, row, column = pairs.unbind(-1)
 
     def gather(term: Tensor, position: Tensor) -> Tensor:
-        return term.expand(*cosine.shape[:-2], *term.shape[-2:])[(*batch_index, position)]
+        return term.expand(*rough.shape[:-2], *term.shape[-2:])[(*batch_index, position)]
 
     equal = (gather(left.raw.detach(), row) == gather(right.raw.detach(), column)).all(-1)
     if not torch.jit.is_tracing() and equal.all():
-        return cosine.new_zeros(len(pairs)), equal
+        return rough.new_zeros(len(pairs)), equal
 
     one = Embedding(*(gather(term, row) for term in left))
     two = Embedding(*(gather(term, column) for term in right))
-    sign = cosine[(*batch_index, row, column)].sign().unsqueeze(-1)
+    sign = (1 - rough[(*batch_index, row, column)]).sign().unsqueeze(-1)
     raw2, direction2 = sign * two.raw, sign * two.direction
 
     # Subtracting the raw rows first is exact for close rows; the difference of their directions follows from it.

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .deker import DEKERRecursion
 from .fixed_point import solve_versine
 from .geometry import Separation
-from .interface import run_eagerly
-from .network import NetworkRecursion
+from .interface import EAGER
+from .layered import LayeredRecursion, as_columns
 
 
 @dataclass(frozen=True)
@@ -29,13 +28,14 @@ class FixedPointReport:
 
 
 def inspect_fixed_point(
-    recursion: NetworkRecursion | DEKERRecursion, x1: Tensor, x2: Tensor, hyperparameters: Mapping[str, Tensor]
+    recursion: LayeredRecursion, x1: Tensor, x2: Tensor, hyperparameters: Mapping[str, Tensor]
 ) -> FixedPointReport:
     (left, variances1), (right, variances2) = (recursion.solve_rows(x, hyperparameters) for x in (x1, x2))
     assert variances1 is not None
     assert variances2 is not None
-    update, separation, constant = recursion.equation(left, right, run_eagerly)
-    entries = solve_versine(update, separation, constant, left[-1], right[-1], run_eagerly, cusp=False)
+    separation, columns = recursion.separate(left[0], right[0]), as_columns(right[3:])
+    entries = recursion.solve_entries(separation, left[3:], columns, EAGER)
+    update, _ = recursion.equation(separation, left[3:], columns, EAGER)
 
     iterations, residual, rate = 0, 0.0, 0.0
     for solution, scale in ((variances1, variances1.value), (variances2, variances2.value), (entries, 1.0)):
@@ -49,6 +49,6 @@ def inspect_fixed_point(
     for terms in (left, right):
         rows = tuple(term.unsqueeze(-2) for term in terms[-1])
         zeros = torch.zeros_like(rows[0])
-        limit = solve_versine(update, Separation(zeros), zeros, rows, rows, run_eagerly, cusp=False).value
+        limit = solve_versine(update, Separation(zeros), zeros, rows, rows, EAGER, cusp=False).value
         jump = max(jump, float(limit.max()))
     return FixedPointReport(iterations, residual, rate, jump if jump > torch.finfo(x1.dtype).eps ** 0.5 else 0.0)

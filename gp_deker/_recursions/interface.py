@@ -1,6 +1,7 @@
 """The one interface between a recursion (what is computed) and the engine (how)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import Protocol, TypeAlias
 
 from torch import Tensor
@@ -14,8 +15,25 @@ RowTerms: TypeAlias = tuple[Tensors, ...]
 #: ``... x n x m``, left terms ``... x n x 1`` and right terms ``... x 1 x m``.
 Stage: TypeAlias = Callable[[Tensors, Tensors, Tensors], Tensors]
 
-#: Applies a stage, eagerly or compiled. Right terms arrive as rows, ``... x m x 1``.
-Runner: TypeAlias = Callable[[Stage, Tensors, Tensors, Tensors], Tensors]
+
+class Runner:
+    """Applies stages. This one does so eagerly."""
+
+    compiles = False
+
+    def __call__(self, stage: Stage, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
+        return stage(state, left, right)
+
+    def last(self, stage: Stage, state: Tensors, left: Tensors, right: Tensors) -> Tensor:
+        """Apply a stage whose one result is the kernel values."""
+        return self(stage, state, left, right)[0]
+
+    def for_gradients(self) -> "Runner":
+        """A runner for a pass that needs only the graph of :meth:`last`, and not its values."""
+        return self
+
+
+EAGER = Runner()
 
 
 class Recursion(Protocol):
@@ -32,5 +50,7 @@ class Recursion(Protocol):
         """The ``... x n x m`` kernel values between two sets of rows."""
 
 
-def run_eagerly(stage: Stage, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
-    return stage(state, left, tuple(term.mT for term in right))
+def regroup(terms: Iterable[Tensor], group_sizes: Iterable[int]) -> RowTerms:
+    """Take row terms from a flat sequence."""
+    stream = iter(terms)
+    return tuple(tuple(islice(stream, size)) for size in group_sizes)

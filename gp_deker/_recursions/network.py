@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..activations import Activation
-from .fixed_point import Solution, solve_variance, solve_versine
-from .geometry import Separation, embed, separate, silence_rows
-from .interface import RowTerms, Runner, Tensors, run_eagerly
+from .fixed_point import Solution, solve_variance
+from .geometry import Separation, embed
+from .interface import RowTerms, Runner, Stage, Tensors
+from .layered import LastStage, LayeredRecursion, first_layer_runner
 from .pair import GaussianPair, safe_sqrt
 
 #: ``"readout"`` is the tangent kernel of the last layer's parameters alone.
@@ -25,7 +26,7 @@ class _Layer:
 
     A pre-activation is a sum of independent parts: the activated layer below, a source (bias and injected input),
     and a skip connection. Row terms are ``(std, activated rms, *shares)``, where a share is a part's standard
-    deviation over the sum's. The tangent is the NTK over ``std1 * std2``.
+    deviation over the sum's; a homogeneous activation needs the shares alone. The tangent is the NTK over ``std1 * std2``.
     """
 
     activation: Activation
@@ -37,6 +38,9 @@ class _Layer:
         versine, *rest = state
         source_versine = rest.pop(0) if self.source == "input" else None
         tangent = rest.pop(0) if self.output == "ntk" else None
+        if self.activation._homogeneous:
+            ones = (versine.new_ones(()),) * 2
+            left, right = ones + left, ones + right
         (std1, rms1, *shares1), (std2, rms2, *shares2) = left, right
         pair = GaussianPair(std1, std2, versine, *rest)
 
@@ -75,8 +79,8 @@ class _EquilibriumTangent:
 
 
 @dataclass(frozen=True)
-class NetworkRecursion:
-    """Row terms are ``(first embedding, source embedding, (final std, [is silent]), *layers)``."""
+class NetworkRecursion(LayeredRecursion):
+    """The embeddings are the first layer and the injected input. The fixed point needs the latter alone."""
 
     activation: Activation
     depth: int | float
@@ -90,11 +94,11 @@ class NetworkRecursion:
         layers = 6 if self.depth == math.inf else max(1, int(self.depth))
         return layers * self.activation._cost
 
-    def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> RowTerms:
-        return self.solve_rows(x, hyperparameters)[0]
+    @property
+    def homogeneous(self) -> bool:
+        return self.activation._homogeneous
 
     def solve_rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> tuple[RowTerms, Solution | None]:
-        """The row terms and, at infinite depth, the solve for the variances."""
         bias_variance = hyperparameters.get("bias_variance")
         inverse_scale = hyperparameters["lengthscale"].reciprocal() / math.sqrt(x.size(-1))
         weight_std = safe_sqrt(hyperparameters["weight_variance"])
@@ -122,13 +126,15 @@ class NetworkRecursion:
             solution = solve_variance(lambda variance: advance(safe_sqrt(variance))[0].square(), std.square())
             std = safe_sqrt(solution.value)
             layers = [advance(std)[1]]
-            first = ()
+            source = ()
         else:
             layers = []
             for _ in range(int(self.depth)):
                 std, terms = advance(std)
                 layers.append(terms)
         self.activation._check_range([terms[0] for terms in layers])
+        if self.homogeneous:
+            layers = [terms[2:] for terms in layers]
 
         final: Tensors = (std,)
         if not self.biased:
@@ -136,46 +142,31 @@ class NetworkRecursion:
             final += ((offset > 0).to(x.dtype) * float(keeps_zero),)
         return (tuple(first), tuple(source), final, *layers), solution
 
-    def entries(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
+    def equation(self, separation: Separation, left: RowTerms, right: RowTerms, run: Runner) -> tuple[Stage, Tensor]:
+        return self._layer("nngp"), separation.versine
+
+    def _last_stage(
+        self, separation: Separation, others: Tensors, left: RowTerms, right: RowTerms, run: Runner
+    ) -> LastStage:
+        layer, is_nngp = self._layer(self.output), self.output == "nngp"
+        if self.depth == 0:
+            return LastStage(None, (separation.versine,), True, run)
         if self.depth == math.inf:
-            normalized = self._at_equilibrium(left, right, run)
-        else:
-            normalized = self._unrolled(left, right, run)
-        (std1, *silent1), (std2, *silent2) = left[2], right[2]
-        values = std1 * normalized * std2.mT
-        return values if self.biased else silence_rows(values, *silent1, *silent2)
+            versine = self.solve_entries(separation, left, right, run).value
+            if is_nngp:
+                return LastStage(None, (versine,), True, run)
+            stage = _EquilibriumTangent(layer) if self.output == "ntk" else layer
+            return LastStage(stage, (versine, separation.versine), False, run)
 
-    def equation(self, left: RowTerms, right: RowTerms, run: Runner) -> tuple[_Layer, Separation, Tensor]:
-        """The update whose fixed point is the versine, the rows' separation, and the update's constant input."""
-        separation = self._separate(left[1], right[1])
-        return self._layer("nngp"), separation, separation.versine
-
-    def _at_equilibrium(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
-        update, separation, source_versine = self.equation(left, right, run)
-        cusp = self.activation._homogeneous
-        versine = solve_versine(update, separation, source_versine, left[-1], right[-1], run, cusp=cusp).value
-        if self.output == "nngp":
-            return 1 - versine
-        layer = self._layer(self.output)
-        stage = _EquilibriumTangent(layer) if self.output == "ntk" else layer
-        return run(stage, (versine, source_versine), left[-1], right[-1])[-1]
-
-    def _unrolled(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
-        separation = self._separate(left[0], right[0])
-        source_versine = (self._separate(left[1], right[1]).versine,) if self.injected else ()
-        layer = self._layer(self.output)
         versine, *coversine = separation.state
-        tangent = [] if self.output == "nngp" else [1 - versine]
-        for terms1, terms2 in zip(left[3:], right[3:], strict=True):
-            state = (versine, *source_versine, *(tangent if self.output == "ntk" else ()), *coversine)
-            # Opposite rows are too rare to deserve a compiled stage of their own.
-            versine, *tangent = (run_eagerly if coversine else run)(layer, state, terms1, terms2)
-            versine, coversine = separation.pin(versine), []
-        return tangent[0] if tangent else 1 - versine
+        tangent = [1 - versine] if self.output == "ntk" else []
+        hidden = layer if self.output == "ntk" else self._layer("nngp")
+        runner = first_layer_runner(separation, run)
+        for terms1, terms2 in zip(left[:-1], right[:-1], strict=True):
+            versine, *tangent = runner(hidden, (versine, *others, *tangent, *coversine), terms1, terms2)
+            versine, coversine, runner = separation.pin(versine), [], run
+        return LastStage(layer, (versine, *others, *tangent, *coversine), is_nngp, runner)
 
     def _layer(self, output: Output) -> _Layer:
         source: Literal["none", "bias", "input"] = "input" if self.injected else "bias" if self.biased else "none"
         return _Layer(self.activation, source, self.residual != 0, output)
-
-    def _separate(self, left: Tensors, right: Tensors) -> Separation:
-        return separate(left, right, biased=self.biased, homogeneous=self.activation._homogeneous)

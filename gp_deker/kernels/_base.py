@@ -16,10 +16,8 @@ from .._checks import check_finite, is_finite
 from .._component import list_choices
 from .._engine import dense
 from .._engine.policy import Evaluation, choose_runner
-from .._recursions.deker import DEKERRecursion
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point
-from .._recursions.interface import Recursion
-from .._recursions.network import NetworkRecursion
+from .._recursions.layered import LayeredRecursion
 from ._deferred_error import DeferredError
 from ._parameters import ParameterizedKernel
 from ._prediction import ExactPredictionStrategy
@@ -65,7 +63,7 @@ class RecursiveKernel(ParameterizedKernel):
             raise ValueError(f"Unknown evaluation={value!r}. {list_choices(value, get_args(Evaluation))}.")
         self._evaluation = value
 
-    def _recursion(self, **params: Any) -> NetworkRecursion | DEKERRecursion:
+    def _recursion(self, **params: Any) -> LayeredRecursion:
         raise NotImplementedError
 
     def _check_solvable(self, hyperparameters: Mapping[str, Tensor]) -> None:
@@ -106,7 +104,9 @@ class RecursiveKernel(ParameterizedKernel):
                 raise ValueError("There is no solve to inspect without rows. Pass at least one in x1 and in x2.")
             return inspect_fixed_point(self._recursion(), x1, x2, hyperparameters)
 
-    def _evaluate(self, recursion: Recursion, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool) -> Tensor:
+    def _evaluate(
+        self, recursion: LayeredRecursion, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool
+    ) -> Tensor:
         x1, x2, hyperparameters = self._prepare(x1, x2)
         if diag and x1.size(-2) != x2.size(-2):
             raise ValueError(

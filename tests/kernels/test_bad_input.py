@@ -73,7 +73,9 @@ def test_mismatched_shapes():
         NTKernel()(torch.randn(3, 2).numpy())
 
 
-@pytest.mark.parametrize("kernel", [lambda: NNGPKernel(60, weight_variance=20), lambda: DEKERKernel(60, regularization=0.1)])
+@pytest.mark.parametrize(
+    "kernel", [lambda: NNGPKernel(60, weight_variance=20), lambda: DEKERKernel(60, regularization=0.1)]
+)
 def test_overflow_is_reported(kernel):
     with pytest.raises(NanError, match=r"overflowed torch\.float32 at depth=60.*float64"):
         dense(kernel().float(), torch.randn(3, 2, dtype=torch.float32))

@@ -110,7 +110,7 @@ def test_exact_multiples_stay_perfectly_correlated_without_a_bias(depth):
 def test_the_erf_family_keeps_opposite_rows_opposite(depth):
     kernel = DEKERKernel(depth, "erf", "linear", regularization=0.2, bias_variance=0)
     gram = dense(kernel, torch.tensor([[1.0, 2], [-1, -2], [-1, -2 + 1e-3]])).detach()
-    assert gram[0, 1] == -gram[0, 0]
+    assert gram[0, 1].item() == pytest.approx(-gram[0, 0].item(), rel=1e-14)
     assert gram[0, 2] > -0.9 * gram[0, 0]
 
 

@@ -1,0 +1,53 @@
+"""A vectorised ``atan2`` for compiled CPU code, where the library's own would take most of a layer's time."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# Chebyshev fits of (atan(t)/t - 1)/t² as a polynomial in t², for |t| ≤ tan(π/8). Relative errors: 3e-9 and 6e-18.
+_COEFFICIENTS = {
+    torch.float32: (
+        -0.33333331760434554,
+        0.1999954031495797,
+        -0.14263949753605723,
+        0.10743668324830098,
+        -0.06451718869358958,
+    ),
+    torch.float64: (
+        -0.3333333333333333,
+        0.19999999999995516,
+        -0.14285714284665682,
+        0.11111111015187018,
+        -0.0909090457530649,
+        0.07692183125376892,
+        -0.06664510525508936,
+        0.05858140904866328,
+        -0.050854078345894844,
+        0.03923044778479309,
+        -0.019175404711104935,
+    ),
+}
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """``torch.atan2`` for finite arguments, to two units in the last place. Signed zeros count as positive."""
+    height, width = y.abs(), x.abs()
+    steep = height > width
+    small, large = torch.where(steep, width, height), torch.where(steep, height, width)
+    # Past π/8 the angle is measured from the diagonal.
+    diagonal = small > math.tan(math.pi / 8) * large
+    denominator = torch.where(diagonal, large + small, torch.where(large == 0, 1.0, large))
+    tangent = torch.where(diagonal, small - large, small) / denominator
+
+    square = tangent * tangent
+    *lower, highest = _COEFFICIENTS[tangent.dtype]
+    series = highest * square
+    for coefficient in reversed(lower):
+        series = (series + coefficient) * square
+    angle = tangent + tangent * series
+
+    angle = torch.where(diagonal, angle + math.pi / 4, angle)
+    angle = torch.where(steep, math.pi / 2 - angle, angle)
+    angle = torch.where(x < 0, math.pi - angle, angle)
+    return torch.where(y < 0, -angle, angle)

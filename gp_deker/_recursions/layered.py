@@ -1,0 +1,101 @@
+"""What the network and DEKER recursions share: the way from input rows, through layers, to kernel values."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .fixed_point import Solution, solve_versine
+from .geometry import Separation, separate
+from .interface import EAGER, RowTerms, Runner, Stage, Tensors
+
+
+class LayeredRecursion(ABC):
+    """A recursion whose row terms are ``(embedding, other embedding, (final std, [is silent]), *layer terms)``.
+
+    The other embedding may be empty. A silent row is a zero row that has no bias to lift it and stays at zero.
+    """
+
+    depth: int | float
+    biased: bool
+
+    @property
+    @abstractmethod
+    def cost(self) -> int:
+        """Work and autograd memory per entry, in units of one ReLU layer."""
+
+    @property
+    @abstractmethod
+    def homogeneous(self) -> bool:
+        """Whether, without a bias, positive multiples of a row stay perfectly correlated."""
+
+    @abstractmethod
+    def solve_rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> tuple[RowTerms, Solution | None]:
+        """The row terms and, at infinite depth, the solve for the variances."""
+
+    @abstractmethod
+    def equation(self, separation: Separation, left: RowTerms, right: RowTerms, run: Runner) -> tuple[Stage, Tensor]:
+        """The stage whose fixed point is the versine, and its constant second input."""
+
+    @abstractmethod
+    def _last_stage(
+        self, separation: Separation, others: Tensors, left: RowTerms, right: RowTerms, run: Runner
+    ) -> "LastStage":
+        """Run all stages but the last on the layer terms, and describe that one."""
+
+    def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> RowTerms:
+        return self.solve_rows(x, hyperparameters)[0]
+
+    def entries(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
+        separation = self.separate(left[0], right[0])
+        others = (self.separate(left[1], right[1]).versine,) if left[1] else ()
+        left, right = left[2:], as_columns(right[2:])
+        stage, state, is_versine, run = self._last_stage(separation, others, left[1:], right[1:], run)
+        (std1, *silent1), (std2, *silent2) = left[0], right[0]
+        terms1, terms2 = ((), ()) if stage is None else (left[-1], right[-1])
+        values = run.last(_Scaled(stage, is_versine), state, (std1, *terms1), (std2, *terms2))
+        if self.biased:
+            return values
+        # This takes out what the zero rows' stand-in direction leaves in the values, and keeps the derivatives.
+        return values - values.detach() * torch.maximum(*silent1, *silent2).detach()
+
+    def separate(self, left: Tensors, right: Tensors) -> Separation:
+        return separate(left, right, biased=self.biased, homogeneous=self.homogeneous)
+
+    def solve_entries(self, separation: Separation, left: RowTerms, right: RowTerms, run: Runner) -> Solution:
+        update, constant = self.equation(separation, left, right, run)
+        return solve_versine(update, separation, constant, left[-1], right[-1], run, cusp=self.homogeneous)
+
+
+def as_columns(terms: RowTerms) -> RowTerms:
+    return tuple(tuple(term.mT for term in group) for group in terms)
+
+
+def first_layer_runner(separation: Separation, run: Runner) -> Runner:
+    """Opposite rows, which alone need the coversine, are too rare to deserve compiled stages of their own."""
+    return run if separation.coversine is None else EAGER
+
+
+class LastStage(NamedTuple):
+    """A stage, or none, whose last result on this state and the last layer terms gives the normalised entries."""
+
+    stage: Stage | None
+    state: Tensors
+    #: Whether that result is one minus the normalised entries.
+    is_versine: bool
+    run: Runner
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """The last stage and the scaling by the rows' final standard deviations, in one pass over the entries."""
+
+    stage: Stage | None
+    is_versine: bool
+
+    def __call__(self, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
+        result = (state if self.stage is None else self.stage(state, left[1:], right[1:]))[-1]
+        return (left[0] * (1 - result if self.is_versine else result) * right[0],)

@@ -1,0 +1,59 @@
+"""Reading from a kernel what its finite counterpart needs."""
+
+from typing import TypeVar
+
+import torch
+from gpytorch.kernels import Kernel, ScaleKernel
+from torch import Tensor
+
+from .._checks import check_finite
+
+Base = TypeVar("Base")
+
+
+def unwrap(kernel: Kernel, expected: type[Base], expected_name: str) -> tuple[Base, float]:
+    """The kernel inside any ``ScaleKernel``, and the square root of their scale."""
+    if isinstance(kernel, Kernel) and kernel.batch_shape:
+        raise ValueError(f"kernel has batch_shape={tuple(kernel.batch_shape)}. Pass one member, such as kernel[0].")
+    output_std = 1.0
+    while isinstance(kernel, ScaleKernel):
+        kernel, output_std = kernel.base_kernel, output_std * kernel.outputscale.item() ** 0.5
+    if not isinstance(kernel, expected):
+        raise TypeError(f"kernel must be {expected_name}, bare or in a ScaleKernel; got a {type(kernel).__name__}.")
+    return kernel, output_std
+
+
+def check_rows(name: str, x: Tensor) -> None:
+    if not isinstance(x, Tensor) or x.dim() != 2:
+        got = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
+        raise ValueError(f"{name} must be an n x D tensor; got {got}.")
+    check_finite(name, x)
+
+
+def check_data(x: Tensor, y: Tensor) -> None:
+    check_rows("x", x)
+    if y.shape != x.shape[:1]:
+        raise ValueError(f"y has shape {tuple(y.shape)}, but x has {len(x)} rows. Pass one target a row, as a vector.")
+    check_finite("y", y)
+
+
+class InputScaling(torch.nn.Module):
+    """Selects a kernel's active columns and divides them by a copy of its lengthscale."""
+
+    lengthscale: Tensor
+    active_dims: Tensor | None
+
+    def __init__(self, kernel: Kernel, base: Kernel, in_features: int) -> None:
+        super().__init__()
+        self.register_buffer("lengthscale", base.lengthscale.detach().clone())
+        self.register_buffer("active_dims", None if kernel.active_dims is None else kernel.active_dims.clone())
+        self.in_features = in_features
+        self.out_features = in_features if kernel.active_dims is None else len(kernel.active_dims)
+        if base.ard_num_dims not in (None, self.out_features):
+            raise ValueError(f"The kernel has ard_num_dims={base.ard_num_dims}, not {self.out_features} features.")
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.size(-1) != self.in_features:
+            raise ValueError(f"x has {x.size(-1)} features, but the network was built for {self.in_features}.")
+        x = x if self.active_dims is None else x.index_select(-1, self.active_dims)
+        return x.to(self.lengthscale.dtype) / self.lengthscale

@@ -1,0 +1,98 @@
+"""Pictures of training dynamics. They need matplotlib: install the ``plot`` extra."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gpytorch.distributions import MultivariateNormal
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ._flow import GradientFlow
+
+try:
+    from matplotlib import pyplot
+    from matplotlib.axes import Axes
+except ImportError as error:
+    raise ImportError("gp_deker.plotting needs matplotlib. Install it with `pip install matplotlib`.") from error
+
+__all__ = ["plot_bands", "plot_losses"]
+
+
+def plot_bands(
+    positions: Tensor,
+    distribution: MultivariateNormal,
+    *,
+    ensemble: Tensor | None = None,
+    titles: Sequence[str] | None = None,
+    label: str = "infinite width",
+    color: str = "C0",
+    axes: Axes | Sequence[Axes] | None = None,
+) -> list[Axes]:
+    """Draw the mean and 95% band at each of T times, one panel for each, and return the panels.
+
+    :param positions: Where the m test points lie on the horizontal axis.
+    :param distribution: ``flow(x, times)``, with or without the likelihood's noise.
+    :param ensemble: Finite networks' outputs, ``T x members x m``, to draw over the bands.
+    :param axes: T panels to draw on. By default a new row of them.
+    """
+    mean = _array(torch.atleast_2d(distribution.mean))
+    variance = distribution.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).expand_as(distribution.mean)
+    half_width = 1.96 * _array(torch.atleast_2d(variance.sqrt()))
+    if mean.ndim != 2 or positions.numel() != mean.shape[-1]:
+        raise ValueError(
+            f"distribution has shape {tuple(distribution.mean.shape)} and positions {tuple(positions.shape)}. Pass "
+            "times x m values of one output, and m positions."
+        )
+    members = None if ensemble is None else _array(ensemble if ensemble.dim() == 3 else ensemble.unsqueeze(0))
+    if members is not None and members.shape[::2] != mean.shape:
+        raise ValueError(f"ensemble must be {len(mean)} x members x {mean.shape[1]}; got shape {members.shape}.")
+    if axes is None:
+        size = (3.2 * len(mean), 3)
+        axes = list(pyplot.subplots(1, len(mean), figsize=size, sharey=True, squeeze=False, layout="constrained")[1][0])
+    panels = [axes] if isinstance(axes, Axes) else list(axes)
+    if len(panels) != len(mean) or (titles is not None and len(titles) != len(mean)):
+        raise ValueError(f"distribution holds {len(mean)} times. Pass as many axes and titles, or leave them out.")
+
+    order = _array(positions).ravel().argsort()
+    across = _array(positions).ravel()[order]
+    for time, panel in enumerate(panels):
+        centre, reach = mean[time, order], half_width[time, order]
+        panel.fill_between(across, centre - reach, centre + reach, color=color, alpha=0.25, linewidth=0)
+        if members is not None:
+            lines = panel.plot(across, members[time][:, order].T, color="0.2", alpha=0.25, linewidth=0.4)
+            lines[0].set_label("finite networks")
+        panel.plot(across, centre, color=color, label=label)
+        if titles is not None:
+            panel.set_title(titles[time])
+    return panels
+
+
+@torch.no_grad()
+def plot_losses(
+    flow: GradientFlow,
+    t: Tensor | None = None,
+    *,
+    steps: Tensor | None = None,
+    held_out: tuple[Tensor, Tensor] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the expected training loss, and that on ``held_out = (x, y)``, against ``t`` or ``steps``.
+
+    Several outputs are averaged.
+    """
+    curves = {"train": flow.train_loss(t, steps=steps)}
+    if held_out is not None:
+        curves["test"] = flow.test_loss(*held_out, t, steps=steps)
+    amounts = _array(torch.as_tensor(steps if t is None else t)).ravel()
+    if ax is None:
+        ax = pyplot.subplots(layout="constrained")[1]
+    for name, losses in curves.items():
+        ax.plot(amounts, _array(losses).reshape(len(amounts), -1).mean(-1), label=name)
+    ax.set(xscale="log", yscale="log", xlabel="steps" if t is None else "training time t", ylabel="expected loss")
+    ax.legend()
+    return ax
+
+
+def _array(tensor: Tensor) -> NDArray[np.float64]:
+    return tensor.detach().cpu().double().numpy()
