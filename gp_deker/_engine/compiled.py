@@ -1,6 +1,6 @@
 """Running a recursion's stages, and their pullbacks, through ``torch.compile``.
 
-One stage is one layer, so compile time does not depend on depth. Sizes are marked as unknown to the compiler, so one
+A stage is one layer, or all of a few, so compile time has a bound that does not depend on depth. Sizes are marked as unknown to the compiler, so one
 compilation serves every shape, sizes of 1 included.
 """
 
@@ -23,8 +23,12 @@ _EXAMPLE_SIZES = {"b": 3, "n": 5, "m": 7}
 # The compiler plans its threads and vectors for a tile like this.
 _TYPICAL_SIZES = {"b": 1, "n": 512, "m": 512}
 _OPTIONS: dict[str, Any] = {
-    # Inductor expands an inlined value again at each use, which takes exponential time in a chain of formulas.
-    "realize_opcount_threshold": 3,
+    # Inductor expands an inlined value again at each use, so its default of 50 takes minutes on a chain of formulas.
+    # Much lower, and it splits the stage into many loops over memory.
+    "realize_opcount_threshold": 18,
+    "realize_reads_threshold": 99,
+    "max_fusion_size": 999,
+    "cpp.max_horizontal_fusion_size": 999,
     # Fused multiply-add rounds once where the eager path rounds twice.
     "cpp.enable_floating_point_contract_flag": "fast",
     # The guards of torch.compile have already checked the shapes.

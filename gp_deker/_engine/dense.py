@@ -1,8 +1,10 @@
 """A dense kernel matrix, or its paired entries, with memory that does not grow with depth."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,10 +56,17 @@ def _broadcast(one: Tensor, two: Tensor) -> torch.Size:
     return torch.broadcast_tensors(one[..., :1, :1], two[..., :1, :1])[0].shape[:-2]
 
 
+def _allocate(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    if like.device.type != "cpu":
+        return like.new_empty(shape)
+    # NumPy asks the system for huge pages. With small ones, page faults take a tenth of the compiled path's time.
+    return torch.from_numpy(np.empty(shape, dtype=np.float64 if like.dtype == torch.float64 else np.float32))
+
+
 class _TiledMatrix(torch.autograd.Function):
     @staticmethod
     def forward(tiling: Tiling, *terms: Tensor) -> Tensor:
-        result = terms[0].new_empty(tiling.shape)
+        result = _allocate(tiling.shape, terms[0])
         terms = tuple(term.detach() for term in terms)
         for tile in tiling:
             values = tiling.values(tile, terms)
@@ -70,22 +79,26 @@ class _TiledMatrix(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.tiling, *terms = inputs
         ctx.save_for_backward(*terms)
+        # Not saved for backward, since the caller may overwrite the result; it is then merely not used.
+        ctx.result = output.detach() if ctx.tiling.recursion.depth == math.inf else None
+        ctx.version = None if output.is_inference() else output._version
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_TiledGradient.apply(ctx.tiling, ctx.needs_input_grad[1:], gradient, *ctx.saved_tensors)
+        known = ctx.result if ctx.result is not None and ctx.result._version == ctx.version else None
+        return None, *_TiledGradient.apply(ctx.tiling, ctx.needs_input_grad[1:], gradient, known, *ctx.saved_tensors)
 
 
 class _TiledGradient(torch.autograd.Function):
     """The backward pass as a function of its own: ``torch.func`` can call it, and differentiating it raises."""
 
     @staticmethod
-    def forward(tiling: Tiling, wanted: Sequence[bool], gradient: Tensor, *terms: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(tiling: Tiling, wanted: Sequence[bool], gradient: Tensor, known: Tensor | None, *terms: Tensor) -> tuple[Tensor | None, ...]:
         def cotangent(tile: Tile) -> Tensor:
             part = gradient[tile.batch, tile.rows, tile.columns]
             return part + gradient[tile.batch, tile.columns, tile.rows].mT if tile.mirrored else part
 
-        return tuple(tiling.pull_back(terms, wanted, cotangent))
+        return tuple(tiling.pull_back(terms, wanted, cotangent, known))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -97,8 +110,8 @@ class _TiledGradient(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: tuple[Any, ...], tiling: Tiling, wanted: Sequence[bool], gradient: Tensor, *terms: Tensor
+        info: Any, in_dims: tuple[Any, ...], tiling: Tiling, wanted: Sequence[bool], gradient: Tensor, known: Tensor | None, *terms: Tensor
     ) -> tuple[tuple[Tensor | None, ...], tuple[int | None, ...]]:
-        slices = [_TiledGradient.apply(tiling, wanted, part, *terms) for part in gradient.unbind(in_dims[2])]
+        slices = [_TiledGradient.apply(tiling, wanted, part, known, *terms) for part in gradient.unbind(in_dims[2])]
         stacked = tuple(None if parts[0] is None else torch.stack(parts) for parts in zip(*slices, strict=True))
         return stacked, tuple(None if result is None else 0 for result in stacked)

@@ -67,7 +67,7 @@ class Tiling:
         return self._entries([terms[i][index] for i, index in self._locations(tile)], self.run)
 
     def pull_back(
-        self, terms: Tensors, wanted: Sequence[bool], cotangent: Callable[[Tile], Tensor]
+        self, terms: Tensors, wanted: Sequence[bool], cotangent: Callable[[Tile], Tensor], known: Tensor | None
     ) -> list[Tensor | None]:
         """The terms' gradients, given each tile's. Tiles are recomputed, so only one graph is alive at a time."""
         gradients: list[Tensor | None] = [None] * len(terms)
@@ -76,7 +76,7 @@ class Tiling:
             locations = list(self._locations(tile))
             pieces = [terms[i][index].requires_grad_(wanted[i]) for i, index in locations]
             with torch.enable_grad():
-                values = self._entries(pieces, self.run.for_gradients())
+                values = self._entries(pieces, self.run.for_gradients(), None if known is None else known[tile[:3]])
             if not values.requires_grad:
                 continue
             leaves = [(piece, *place) for piece, place in zip(pieces, locations, strict=True) if piece.requires_grad]
@@ -96,6 +96,6 @@ class Tiling:
         first = 0 if self.symmetric else count
         yield from ((first + i, (tile.batch, tile.columns)) for i in range(count))
 
-    def _entries(self, pieces: Sequence[Tensor], run: Runner) -> Tensor:
+    def _entries(self, pieces: Sequence[Tensor], run: Runner, known: Tensor | None = None) -> Tensor:
         stream = iter(pieces)
-        return self.recursion.entries(regroup(stream, self.group_sizes), regroup(stream, self.group_sizes), run)
+        return self.recursion.entries(regroup(stream, self.group_sizes), regroup(stream, self.group_sizes), run, known)

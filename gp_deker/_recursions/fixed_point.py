@@ -95,6 +95,8 @@ def solve_versine(
             (image,) = run(update, (torch.full_like(start, 2.0), constant), left, right)
         start = torch.where(separation.pin(image) == 2, 2.0, start)
     moving = (start == 1).to(start.dtype)
+    if separation.guess is not None:
+        start = torch.where(start == 1, separation.guess.clamp(0, 2), start)
     return _solve(update, (start, constant), left, right, run, upper=2.0, noise_power=0.5 * cusp, moving=moving)
 
 

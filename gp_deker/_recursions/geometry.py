@@ -31,6 +31,8 @@ class Separation(NamedTuple):
     coversine: Tensor | None = None
     #: Whether any versine may be exactly 0, which marks a pair whose correlation is 1 in every layer.
     has_ties: bool = False
+    #: The fixed point's versines to rounding, if an earlier pass has found them.
+    guess: Tensor | None = None
 
     @property
     def state(self) -> Tensors:

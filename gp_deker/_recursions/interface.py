@@ -40,14 +40,21 @@ class Recursion(Protocol):
     """A frozen, picklable description of a kernel. All its tensors come in through ``rows``."""
 
     @property
+    def depth(self) -> int | float:
+        """Infinite if the entries are solved for."""
+
+    @property
     def cost(self) -> int:
         """Work and autograd memory per entry, in units of one ReLU layer."""
 
     def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> RowTerms:
         """Everything that depends on one row alone. Removed terms are missing from ``hyperparameters``."""
 
-    def entries(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
-        """The ``... x n x m`` kernel values between two sets of rows."""
+    def entries(self, left: RowTerms, right: RowTerms, run: Runner, known: Tensor | None = None) -> Tensor:
+        """The ``... x n x m`` kernel values between two sets of rows.
+
+        :param known: The same values from an earlier pass, as a start for any solve.
+        """
 
 
 def regroup(terms: Iterable[Tensor], group_sizes: Iterable[int]) -> RowTerms:

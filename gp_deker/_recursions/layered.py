@@ -1,8 +1,10 @@
 """What the network and DEKER recursions share: the way from input rows, through layers, to kernel values."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -10,7 +12,10 @@ from torch import Tensor
 
 from .fixed_point import Solution, solve_versine
 from .geometry import Separation, separate
-from .interface import EAGER, RowTerms, Runner, Stage, Tensors
+from .interface import EAGER, RowTerms, Runner, Stage, Tensors, regroup
+
+# Up to this cost all layers are compiled as one stage. Beyond it compile time would grow, so each layer is a stage.
+_MAX_FUSED_COST = 5
 
 
 class LayeredRecursion(ABC):
@@ -32,6 +37,11 @@ class LayeredRecursion(ABC):
     def homogeneous(self) -> bool:
         """Whether, without a bias, positive multiples of a row stay perfectly correlated."""
 
+    @property
+    def entries_are_covariances(self) -> bool:
+        """Whether the entries are the recursion's own state, so that its versines can be read off them."""
+        return True
+
     @abstractmethod
     def solve_rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> tuple[RowTerms, Solution | None]:
         """The row terms and, at infinite depth, the solve for the variances."""
@@ -49,10 +59,26 @@ class LayeredRecursion(ABC):
     def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> RowTerms:
         return self.solve_rows(x, hyperparameters)[0]
 
-    def entries(self, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
+    def entries(self, left: RowTerms, right: RowTerms, run: Runner, known: Tensor | None = None) -> Tensor:
         separation = self.separate(left[0], right[0])
         others = (self.separate(left[1], right[1]).versine,) if left[1] else ()
         left, right = left[2:], as_columns(right[2:])
+        if self.depth == math.inf:
+            if known is not None and self.entries_are_covariances:
+                separation = separation._replace(guess=1 - known / (left[0][0] * right[0][0]).detach())
+        elif run.compiles and self.cost <= _MAX_FUSED_COST and separation.coversine is None:
+            stage = _AllLayers(self, tuple(map(len, left)))
+            return run.last(stage, (separation.versine, *others), tuple(chain(*left)), tuple(chain(*right)))
+        return self._values(separation, others, left, right, run)
+
+    def separate(self, left: Tensors, right: Tensors) -> Separation:
+        return separate(left, right, biased=self.biased, homogeneous=self.homogeneous)
+
+    def solve_entries(self, separation: Separation, left: RowTerms, right: RowTerms, run: Runner) -> Solution:
+        update, constant = self.equation(separation, left, right, run)
+        return solve_versine(update, separation, constant, left[-1], right[-1], run, cusp=self.homogeneous)
+
+    def _values(self, separation: Separation, others: Tensors, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
         stage, state, is_versine, run = self._last_stage(separation, others, left[1:], right[1:], run)
         (std1, *silent1), (std2, *silent2) = left[0], right[0]
         terms1, terms2 = ((), ()) if stage is None else (left[-1], right[-1])
@@ -61,13 +87,6 @@ class LayeredRecursion(ABC):
             return values
         # This takes out what the zero rows' stand-in direction leaves in the values, and keeps the derivatives.
         return values - values.detach() * torch.maximum(*silent1, *silent2).detach()
-
-    def separate(self, left: Tensors, right: Tensors) -> Separation:
-        return separate(left, right, biased=self.biased, homogeneous=self.homogeneous)
-
-    def solve_entries(self, separation: Separation, left: RowTerms, right: RowTerms, run: Runner) -> Solution:
-        update, constant = self.equation(separation, left, right, run)
-        return solve_versine(update, separation, constant, left[-1], right[-1], run, cusp=self.homogeneous)
 
 
 def as_columns(terms: RowTerms) -> RowTerms:
@@ -99,3 +118,15 @@ class _Scaled:
     def __call__(self, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
         result = (state if self.stage is None else self.stage(state, left[1:], right[1:]))[-1]
         return (left[0] * (1 - result if self.is_versine else result) * right[0],)
+
+
+@dataclass(frozen=True)
+class _AllLayers:
+    """The stage from the inputs' versines to the kernel values."""
+
+    recursion: LayeredRecursion
+    group_sizes: tuple[int, ...]
+
+    def __call__(self, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
+        one, two = regroup(left, self.group_sizes), regroup(right, self.group_sizes)
+        return (self.recursion._values(Separation(state[0], has_ties=True), state[1:], one, two, EAGER),)

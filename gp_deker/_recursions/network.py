@@ -98,6 +98,10 @@ class NetworkRecursion(LayeredRecursion):
     def homogeneous(self) -> bool:
         return self.activation._homogeneous
 
+    @property
+    def entries_are_covariances(self) -> bool:
+        return self.output == "nngp"
+
     def solve_rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> tuple[RowTerms, Solution | None]:
         bias_variance = hyperparameters.get("bias_variance")
         inverse_scale = hyperparameters["lengthscale"].reciprocal() / math.sqrt(x.size(-1))

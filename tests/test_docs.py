@@ -1,0 +1,69 @@
+"""The manual's examples and the tutorials run."""
+
+import re
+import runpy
+import sys
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from matplotlib import pyplot
+
+from .support import ROOT
+
+matplotlib.use("Agg")
+
+
+def examples(path):
+    return re.findall(r"^```python\n(.*?)^```", path.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+PAGES = [path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if examples(path)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_examples(page):
+    """Each page continues the README's first example."""
+    namespace = {"__name__": __name__}
+    for code in dict.fromkeys([examples(ROOT / "README.md")[0], *examples(page)]):
+        exec(compile(code, str(page), "exec"), namespace)
+    pyplot.close("all")
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), flags=re.MULTILINE)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page.name}: {anchor}"
+
+
+@pytest.fixture
+def run_tutorial(tmp_path, monkeypatch):
+    def run(name, *arguments):
+        torch.set_default_dtype(torch.float32)
+        picture = tmp_path / "picture.png"
+        monkeypatch.syspath_prepend(ROOT / "tutorials")
+        monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(picture), *map(str, arguments)])
+        runpy.run_path(str(ROOT / "tutorials" / f"{name}.py"), run_name="__main__")
+        pyplot.close("all")
+        return pyplot.imread(picture)
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["ensemble_dynamics", "linearization", "finite_deker", "kernel_gallery"])
+def test_tutorials_draw_a_picture(name, run_tutorial):
+    assert run_tutorial(name).std() > 0
+
+
+@pytest.mark.parametrize("name", ["ensemble_dynamics", "linearization", "finite_deker"])
+def test_tutorials_take_a_users_data(name, run_tutorial, tmp_path):
+    images = np.random.default_rng(0).integers(0, 255, (30, 4, 4), dtype=np.uint8)
+    np.savez(tmp_path / "own.npz", x=images, y=np.array(["cat", "dog"] * 15))
+    assert run_tutorial(name, "--data", tmp_path / "own.npz").std() > 0
+    np.savez(tmp_path / "wrong.npz", inputs=images)
+    with pytest.raises(SystemExit, match=r"numpy\.savez"):
+        run_tutorial(name, "--data", tmp_path / "wrong.npz")
