@@ -37,7 +37,9 @@ def main() -> None:
         rows.append([call, count, *times.values(), peer or "", peer / times["variance"] if peer else ""])
     header = ["Call", "Times", "Means", "With variances", "With covariances", "neural-tangents", "Speed-up, variances"]
     print_table(f"Seconds at n = {options.n}, {options.tests} test points; {describe_machine('cpu')}", header, rows)
-    print(f"\nMeans at 100 times over one time: {rows[1][2] / rows[0][2]:.2f} first, {rows[3][2] / rows[2][2]:.2f} again")
+    print(
+        f"\nMeans at 100 times over one time: {rows[1][2] / rows[0][2]:.2f} first, {rows[3][2] / rows[2][2]:.2f} again"
+    )
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -64,7 +65,7 @@ def flow(n: int, features: int, tests: int) -> dict[str, float]:
             return tuple(predictor(t=times, x_test=x_test, get="ntk", compute_cov=True))
 
         results[f"first {count}"] = median_seconds(lambda: call(build()), rounds=3)
-        results[f"again {count}"] = median_seconds(lambda predictor=build(): call(predictor), rounds=3)
+        results[f"again {count}"] = median_seconds(partial(call, build()), rounds=3)
     return results
 
 

@@ -30,7 +30,9 @@ def test_the_arctangent_against_mpmath(dtype):
     with mpmath.workdps(40):
         for ours, *point in zip(atan2(y, x).tolist(), y.tolist(), x.tolist(), strict=True):
             assert abs(ours - mpmath.atan2(*point)) <= 2 * torch.finfo(dtype).eps * abs(ours)
-    assert atan2(torch.zeros(2, dtype=dtype), torch.tensor([0, -1], dtype=dtype)).tolist() == pytest.approx([0, math.pi])
+    assert atan2(torch.zeros(2, dtype=dtype), torch.tensor([0, -1], dtype=dtype)).tolist() == pytest.approx(
+        [0, math.pi]
+    )
 
 
 def compiled_in_tests(case):
@@ -43,7 +45,8 @@ def compiled_in_tests(case):
 
 
 @pytest.mark.parametrize(
-    "case", [each for each in reference_cases("near_coincident") + reference_cases("deker") if compiled_in_tests(*each.values)]
+    "case",
+    [each for each in reference_cases("near_coincident") + reference_cases("deker") if compiled_in_tests(*each.values)],
 )
 def test_compiled_gram_matrices_match_the_reference(case):
     kernel = kernel_for(case, KINDS[case.get("kernel", "deker")], evaluation="compiled")
@@ -62,7 +65,9 @@ def test_compiled_gram_matrices_match_the_reference(case):
     ],
 )
 def test_compiled_networks_match_the_reference(case):
-    values = dense(kernel_for(case, NTKernel, evaluation="compiled"), torch.tensor(case["x1"]), torch.tensor(case["x2"]))
+    values = dense(
+        kernel_for(case, NTKernel, evaluation="compiled"), torch.tensor(case["x1"]), torch.tensor(case["x2"])
+    )
     assert_matches(values, case["ntk"], tolerance_for(case))
 
 

@@ -374,9 +374,9 @@ def test_unsupported_models():
         def forward(self, x):
             return gpytorch.distributions.MultitaskMultivariateNormal(x[:, :2], self.covar_module(x))
 
-    with pytest.raises(TypeError, match="must be a gpytorch.models.ExactGP"):
+    with pytest.raises(TypeError, match=r"must be a gpytorch\.models\.ExactGP"):
         GradientFlow(NTKernel())
-    with pytest.raises(TypeError, match="DEKERKernel. Use train='readout'"):
+    with pytest.raises(TypeError, match=r"DEKERKernel\. Use train='readout'"):
         GradientFlow(small_model(DEKERKernel()))
     with pytest.raises(TypeError, match=r"\(outputs, n\)"):
         GradientFlow(Multitask(torch.randn(4, 3), torch.randn(4, 2), MultitaskKernel(NTKernel(), 2)))

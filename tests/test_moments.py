@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ def expectation(f, g, variance1, variance2, correlation):
     between = math.acos(correlation)
     cuts = sorted((start + math.pi / 2) % (2 * math.pi) for start in (0, math.pi, between, between + math.pi))
     corners = [*cuts, cuts[0] + 2 * math.pi]
-    edges = torch.cat([torch.linspace(a, b, 5)[:-1] for a, b in zip(corners, corners[1:], strict=False)])
+    edges = torch.cat([torch.linspace(a, b, 5)[:-1] for a, b in pairwise(corners)])
     angle, angle_weights = panels(torch.cat([edges, torch.tensor(corners[-1:])]), 48)
     radius, radius_weights = panels(torch.linspace(0, 9, 7), 40)
     u = math.sqrt(variance1) * radius[:, None] * angle.cos()

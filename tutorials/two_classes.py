@@ -39,7 +39,9 @@ def load(options: argparse.Namespace) -> tuple[torch.Tensor, ...]:
             raise SystemExit(f"Cannot read {options.data}: {error}. Write it with numpy.savez(x=..., y=...).") from None
     classes = np.unique(y)
     if len(classes) != 2 or len(x) != len(y):
-        raise SystemExit(f"Need one of two labels a row; got {len(x)} rows and {len(y)} labels in {len(classes)} classes.")
+        raise SystemExit(
+            f"Need one of two labels a row; got {len(x)} rows and {len(y)} labels in {len(classes)} classes."
+        )
     if not 2 <= options.points < len(y):
         raise SystemExit(f"--points {options.points} must be from 2 to {len(y) - 1}, to leave a test row.")
     if not np.isfinite(x).all() or x.std() == 0:

@@ -32,22 +32,18 @@ _COEFFICIENTS = {
 
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     """``torch.atan2`` for finite arguments, to two units in the last place. Signed zeros count as positive."""
-    height, width = y.abs(), x.abs()
-    steep = height > width
-    small, large = torch.where(steep, width, height), torch.where(steep, height, width)
+    # Each comparison is made where it is used: the compiler would store a shared one, and reloading masks is slow.
+    small, large = torch.minimum(y.abs(), x.abs()), torch.maximum(y.abs(), x.abs())
     # Past π/8 the angle is measured from the diagonal.
-    diagonal = small > math.tan(math.pi / 8) * large
-    denominator = torch.where(diagonal, large + small, torch.where(large == 0, 1.0, large))
-    tangent = torch.where(diagonal, small - large, small) / denominator
+    diagonal = torch.where(small > math.tan(math.pi / 8) * large, torch.ones_like(small), 0.0)
+    tangent = (small - diagonal * large) / (large + diagonal * small).clamp_min(torch.finfo(y.dtype).tiny)
 
     square = tangent * tangent
     *lower, highest = _COEFFICIENTS[tangent.dtype]
     series = highest * square
     for coefficient in reversed(lower):
         series = (series + coefficient) * square
-    angle = tangent + tangent * series
-
-    angle = torch.where(diagonal, angle + math.pi / 4, angle)
-    angle = torch.where(steep, math.pi / 2 - angle, angle)
+    angle = tangent + tangent * series + diagonal * (math.pi / 4)
+    angle = torch.where(y.abs() > x.abs(), math.pi / 2 - angle, angle)
     angle = torch.where(x < 0, math.pi - angle, angle)
     return torch.where(y < 0, -angle, angle)

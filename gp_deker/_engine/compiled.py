@@ -1,7 +1,7 @@
 """Running a recursion's stages, and their pullbacks, through ``torch.compile``.
 
-A stage is one layer, or all of a few, so compile time has a bound that does not depend on depth. Sizes are marked as unknown to the compiler, so one
-compilation serves every shape, sizes of 1 included.
+A stage is one layer, or all of a few, so compile time has a bound that does not depend on depth. Sizes are marked as
+unknown to the compiler, so one compilation serves every shape, sizes of 1 included.
 """
 
 import warnings
@@ -24,15 +24,18 @@ _EXAMPLE_SIZES = {"b": 3, "n": 5, "m": 7}
 _TYPICAL_SIZES = {"b": 1, "n": 512, "m": 512}
 _OPTIONS: dict[str, Any] = {
     # Inductor expands an inlined value again at each use, so its default of 50 takes minutes on a chain of formulas.
-    # Much lower, and it splits the stage into many loops over memory.
-    "realize_opcount_threshold": 18,
-    "realize_reads_threshold": 99,
-    "max_fusion_size": 999,
-    "cpp.max_horizontal_fusion_size": 999,
+    "realize_opcount_threshold": 3,
     # Fused multiply-add rounds once where the eager path rounds twice.
     "cpp.enable_floating_point_contract_flag": "fast",
     # The guards of torch.compile have already checked the shapes.
     "size_asserts": False,
+}
+# A pullback reuses so many values that this would split it into dozens of loops over memory.
+_PULLBACK_OPTIONS = _OPTIONS | {
+    "realize_opcount_threshold": 12,
+    "realize_reads_threshold": 99,
+    "max_fusion_size": 999,
+    "cpp.max_horizontal_fusion_size": 999,
 }
 
 _Flat = Callable[..., Sequence[Tensor | None]]
@@ -44,6 +47,7 @@ class _Program:
 
     function: _Flat
     layout: tuple[str, ...]
+    options: dict[str, Any]
     compiled: _Flat | None = None
     failure: Exception | None = None
 
@@ -66,7 +70,7 @@ class _Program:
         graph.graph.eliminate_dead_code()
         graph.recompile()
 
-        compiled = torch.compile(graph, dynamic=True, fullgraph=True, options=_OPTIONS)
+        compiled = torch.compile(graph, dynamic=True, fullgraph=True, options=self.options)
         marked = examples()
         for example, dimensions in zip(marked, self.layout, strict=True):
             for position, name in enumerate(dimensions):
@@ -87,10 +91,12 @@ class _CompiledStage:
     pullbacks: dict[int, _Program] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.forward = _Program(self._evaluate, self.layout)
+        self.forward = _Program(self._evaluate, self.layout, _OPTIONS)
 
     def pullback(self, outputs: int) -> _Program:
-        return self.pullbacks.setdefault(outputs, _Program(self._pull_back, self.layout + (_STATE,) * outputs))
+        return self.pullbacks.setdefault(
+            outputs, _Program(self._pull_back, self.layout + (_STATE,) * outputs, _PULLBACK_OPTIONS)
+        )
 
     def _evaluate(self, *arguments: Tensor) -> Tensors:
         return self._apply_stage(self._unflatten(arguments))

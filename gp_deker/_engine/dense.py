@@ -1,5 +1,6 @@
 """A dense kernel matrix, or its paired entries, with memory that does not grow with depth."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -59,8 +60,16 @@ def _broadcast(one: Tensor, two: Tensor) -> torch.Size:
 def _allocate(shape: tuple[int, ...], like: Tensor) -> Tensor:
     if like.device.type != "cpu":
         return like.new_empty(shape)
+    _keep_tiles_on_the_heap()
     # NumPy asks the system for huge pages. With small ones, page faults take a tenth of the compiled path's time.
     return torch.from_numpy(np.empty(shape, dtype=np.float64 if like.dtype == torch.float64 else np.float32))
+
+
+@functools.cache
+def _keep_tiles_on_the_heap() -> None:
+    # glibc holds on to freed memory in proportion to the largest block it has seen freed, up to 32 MB. Without one
+    # such block it hands every tile's temporaries back to the system, and the next tile faults them in again.
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 class _TiledMatrix(torch.autograd.Function):
@@ -72,7 +81,7 @@ class _TiledMatrix(torch.autograd.Function):
             values = tiling.values(tile, terms)
             result[tile.batch, tile.rows, tile.columns] = values
             if tile.mirrored:
-                result[tile.batch, tile.columns, tile.rows] = values.mT
+                result[tile.mirror] = values[..., -tile.mirrored :].mT
         return result
 
     @staticmethod
@@ -93,10 +102,15 @@ class _TiledGradient(torch.autograd.Function):
     """The backward pass as a function of its own: ``torch.func`` can call it, and differentiating it raises."""
 
     @staticmethod
-    def forward(tiling: Tiling, wanted: Sequence[bool], gradient: Tensor, known: Tensor | None, *terms: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(
+        tiling: Tiling, wanted: Sequence[bool], gradient: Tensor, known: Tensor | None, *terms: Tensor
+    ) -> tuple[Tensor | None, ...]:
         def cotangent(tile: Tile) -> Tensor:
             part = gradient[tile.batch, tile.rows, tile.columns]
-            return part + gradient[tile.batch, tile.columns, tile.rows].mT if tile.mirrored else part
+            if tile.mirrored:
+                part = part.clone(memory_format=torch.contiguous_format)
+                part[..., -tile.mirrored :].add_(gradient[tile.mirror].mT)
+            return part
 
         return tuple(tiling.pull_back(terms, wanted, cotangent, known))
 
@@ -110,7 +124,13 @@ class _TiledGradient(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: tuple[Any, ...], tiling: Tiling, wanted: Sequence[bool], gradient: Tensor, known: Tensor | None, *terms: Tensor
+        info: Any,
+        in_dims: tuple[Any, ...],
+        tiling: Tiling,
+        wanted: Sequence[bool],
+        gradient: Tensor,
+        known: Tensor | None,
+        *terms: Tensor,
     ) -> tuple[tuple[Tensor | None, ...], tuple[int | None, ...]]:
         slices = [_TiledGradient.apply(tiling, wanted, part, known, *terms) for part in gradient.unbind(in_dims[2])]
         stacked = tuple(None if parts[0] is None else torch.stack(parts) for parts in zip(*slices, strict=True))

@@ -18,6 +18,7 @@ _MAX_ENTRIES_TIMES_COST = 2**20
 _COMPILED_FACTOR = 2
 # An accelerator needs larger tiles to hide the cost of a launch.
 _ACCELERATOR_FACTOR = 32
+_STRIPS = 15
 
 
 def tile_budget(cost: int, device: torch.device, compiled: bool = False) -> int:
@@ -31,13 +32,18 @@ class Tile(NamedTuple):
     batch: slice
     rows: slice
     columns: slice
-    #: Whether the tile also stands for its mirror image across the diagonal.
-    mirrored: bool
+    #: How many of the last columns also stand for their mirror image across the diagonal.
+    mirrored: int = 0
+
+    @property
+    def mirror(self) -> tuple[slice, slice, slice]:
+        return self.batch, slice(self.columns.stop - self.mirrored, self.columns.stop), self.rows
 
 
-def _split(size: int, longest: int) -> list[slice]:
+def _split(start: int, stop: int, longest: int) -> list[slice]:
+    size = stop - start
     count = math.ceil(size / longest)
-    return [slice(i * size // count, (i + 1) * size // count) for i in range(count)]
+    return [slice(start + i * size // count, start + (i + 1) * size // count) for i in range(count)]
 
 
 @dataclass(frozen=True)
@@ -56,12 +62,17 @@ class Tiling:
 
     def __iter__(self) -> Iterator[Tile]:
         batch, rows, columns = self.shape
-        width = min(columns, max(math.isqrt(self.budget), self.budget // rows))
-        height = width if self.symmetric else min(rows, self.budget // width)
-        batches = _split(batch, max(1, self.budget // (width * height)))
-        for part, down, across in product(batches, _split(rows, height), _split(columns, width)):
-            if not self.symmetric or down.start <= across.start:
-                yield Tile(part, down, across, self.symmetric and down != across)
+        side = math.isqrt(self.budget)
+        if self.symmetric:
+            # Each strip starts at the diagonal. Low strips waste little of the triangle below it.
+            height = min(rows, side, max(self.budget // rows, math.ceil(rows / _STRIPS)))
+        else:
+            height = min(rows, max(side, self.budget // columns))
+        width = min(columns, self.budget // height)
+        for part, down in product(_split(0, batch, self.budget // (width * height)), _split(0, rows, height)):
+            for across in _split(down.start if self.symmetric else 0, columns, width):
+                beyond_diagonal = max(0, across.stop - max(across.start, down.stop))
+                yield Tile(part, down, across, beyond_diagonal if self.symmetric else 0)
 
     def values(self, tile: Tile, terms: Tensors) -> Tensor:
         return self._entries([terms[i][index] for i, index in self._locations(tile)], self.run)

@@ -50,7 +50,7 @@ class DEKERRecursion(LayeredRecursion):
 
     @property
     def cost(self) -> int:
-        updates = 6 if self.depth == math.inf else int(self.depth)
+        updates = 3 if self.depth == math.inf else int(self.depth)
         return 1 + updates * self.family._cost
 
     @property

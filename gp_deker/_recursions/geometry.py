@@ -14,13 +14,17 @@ _NEAR_PAIR_BUDGET = 2**19
 
 
 class Embedding(NamedTuple):
-    """Per-row terms of the vectors ``(raw * scale, offset) = norm * direction``."""
+    """Per-row terms of ``vector = (raw * scale, offset)``."""
 
     raw: Tensor
     scale: Tensor
     offset: Tensor
     norm: Tensor
-    direction: Tensor
+    vector: Tensor
+
+    @property
+    def direction(self) -> Tensor:
+        return self.vector * self.norm.reciprocal()
 
 
 class Separation(NamedTuple):
@@ -64,7 +68,7 @@ def embed(x: Tensor, scale: Tensor, bias_variance: Tensor | None) -> Embedding:
         offset = safe_sqrt(bias_variance).expand(*scaled.shape[:-1], 1)
     vectors = torch.cat([scaled, offset], dim=-1)
     norm = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
-    return Embedding(x.expand_as(scaled), scale.expand_as(scaled), offset, norm, vectors / norm)
+    return Embedding(x.expand_as(scaled), scale.expand_as(scaled), offset, norm, vectors)
 
 
 def separate(left_terms: Tensors, right_terms: Tensors, *, biased: bool, homogeneous: bool) -> Separation:
@@ -73,7 +77,7 @@ def separate(left_terms: Tensors, right_terms: Tensors, *, biased: bool, homogen
     :param homogeneous: Whether the recursion keeps positive multiples of a bias-free row at correlation 1.
     """
     left, right = Embedding(*left_terms), Embedding(*right_terms)
-    versine = _one_minus_product(left.direction, right.direction.mT)
+    versine = rough_versine(left, right)
     # A trace must record the general route, whatever its example inputs need.
     tracing = torch.jit.is_tracing()
 
@@ -86,7 +90,7 @@ def separate(left_terms: Tensors, right_terms: Tensors, *, biased: bool, homogen
         return Separation(versine)
     near = ((torch.minimum(rough, 2 - rough) if any_opposite else rough) < margin).nonzero()
 
-    chunk_size = max(1, _NEAR_PAIR_BUDGET // left.direction.size(-1))
+    chunk_size = max(1, _NEAR_PAIR_BUDGET // left.vector.size(-1))
     if tracing or len(near) <= chunk_size:
         gap, equal = _near_gaps(left, right, rough, near, biased)
     else:
@@ -106,7 +110,14 @@ def separate(left_terms: Tensors, right_terms: Tensors, *, biased: bool, homogen
     return Separation(versine.index_put(index, refined), coversine, tracing or bool((refined == 0).any()))
 
 
-def _one_minus_product(rows: Tensor, columns: Tensor) -> Tensor:
+def rough_versine(left_terms: Tensors, right_terms: Tensors) -> Tensor:
+    """One minus the cosines from a matrix product, with an absolute error of a few roundings."""
+    left, right = Embedding(*left_terms), Embedding(*right_terms)
+    if min(left.norm.size(-2), right.norm.size(-2)) <= left.vector.size(-1):
+        # There are fewer products than coordinates, so it is cheaper to normalise afterwards.
+        return 1 - left.vector @ right.vector.mT * (left.norm.reciprocal() * right.norm.reciprocal().mT)
+    rows = left.direction
+    columns = (rows if left.vector is right.vector else right.direction).mT
     if rows.dim() == columns.dim() == 3 and rows.size(0) == columns.size(0):
         return torch.baddbmm(rows.new_ones(()), rows, columns, alpha=-1)
     return 1 - rows @ columns
@@ -131,7 +142,7 @@ def _near_gaps(left: Embedding, right: Embedding, rough: Tensor, pairs: Tensor, 
     # Subtracting the raw rows first is exact for close rows; the difference of their directions follows from it.
     difference = torch.cat([(one.raw - raw2) * one.scale, one.offset - sign * two.offset], dim=-1)
     norm_sum = one.norm + two.norm
-    vector_sum = one.norm * one.direction + two.norm * direction2
+    vector_sum = one.vector + sign * two.vector
     norm_difference = (difference * vector_sum).sum(-1, keepdim=True) / norm_sum
     chord = (2 * difference - (one.direction + direction2) * norm_difference) / norm_sum
     gap = (chord.square().sum(-1) / 2).clamp_min(torch.finfo(chord.dtype).tiny)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .fixed_point import Solution, solve_versine
-from .geometry import Separation, separate
+from .geometry import Separation, rough_versine, separate
 from .interface import EAGER, RowTerms, Runner, Stage, Tensors, regroup
 
 # Up to this cost all layers are compiled as one stage. Beyond it compile time would grow, so each layer is a stage.
@@ -40,6 +40,11 @@ class LayeredRecursion(ABC):
     @property
     def entries_are_covariances(self) -> bool:
         """Whether the entries are the recursion's own state, so that its versines can be read off them."""
+        return True
+
+    @property
+    def amplifies_rounding(self) -> bool:
+        """Whether a rounding error in a correlation near ±1 can grow, so that close rows need special care."""
         return True
 
     @abstractmethod
@@ -72,6 +77,8 @@ class LayeredRecursion(ABC):
         return self._values(separation, others, left, right, run)
 
     def separate(self, left: Tensors, right: Tensors) -> Separation:
+        if not self.amplifies_rounding:
+            return Separation(rough_versine(left, right))
         return separate(left, right, biased=self.biased, homogeneous=self.homogeneous)
 
     def solve_entries(self, separation: Separation, left: RowTerms, right: RowTerms, run: Runner) -> Solution:
@@ -129,4 +136,5 @@ class _AllLayers:
 
     def __call__(self, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
         one, two = regroup(left, self.group_sizes), regroup(right, self.group_sizes)
-        return (self.recursion._values(Separation(state[0], has_ties=True), state[1:], one, two, EAGER),)
+        separation = Separation(state[0], has_ties=self.recursion.amplifies_rounding)
+        return (self.recursion._values(separation, state[1:], one, two, EAGER),)

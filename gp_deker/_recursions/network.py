@@ -26,7 +26,8 @@ class _Layer:
 
     A pre-activation is a sum of independent parts: the activated layer below, a source (bias and injected input),
     and a skip connection. Row terms are ``(std, activated rms, *shares)``, where a share is a part's standard
-    deviation over the sum's; a homogeneous activation needs the shares alone. The tangent is the NTK over ``std1 * std2``.
+    deviation over the sum's; a homogeneous activation needs the shares alone. The tangent
+    is the NTK over ``std1 * std2``.
     """
 
     activation: Activation
@@ -102,6 +103,11 @@ class NetworkRecursion(LayeredRecursion):
     def entries_are_covariances(self) -> bool:
         return self.output == "nngp"
 
+    @property
+    def amplifies_rounding(self) -> bool:
+        # A piecewise linear layer's correlation map has a slope of at most 1. Only the NTK reads the angle itself.
+        return not self.homogeneous or self.output == "ntk" or self.depth == math.inf
+
     def solve_rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> tuple[RowTerms, Solution | None]:
         bias_variance = hyperparameters.get("bias_variance")
         inverse_scale = hyperparameters["lengthscale"].reciprocal() / math.sqrt(x.size(-1))
@@ -123,7 +129,8 @@ class NetworkRecursion(LayeredRecursion):
             new_std = reduce(torch.hypot, parts)
             if not source_std:
                 new_std = new_std.clamp_min(math.sqrt(torch.finfo(x.dtype).tiny))
-            return new_std, (std, rms, *(part / new_std for part in parts))
+            inverse = new_std.reciprocal()
+            return new_std, (std, rms, *(part * inverse for part in parts))
 
         solution = None
         if self.depth == math.inf:

@@ -64,7 +64,7 @@ class GaussianPair:
         angle, sine = self._detached_angle_and_sine
         if not self.versine.requires_grad:
             return angle
-        slope = sine.reciprocal().nan_to_num(posinf=0.0)
+        slope = torch.where(sine > 0, sine.reciprocal(), 0.0)
         return torch.addcmul(angle, slope, self.versine - self.versine.detach())
 
     def _scaled(self, factor: float) -> "GaussianPair":
