@@ -146,7 +146,7 @@ class ReLU(Family):
         feature_gap = feature1 - feature2
         mismatch = ((data1 - data2).square() + feature_gap * (feature_gap - 2 * (mean1 - mean2))) / 2
         return (
-            (mismatch - (excess1 + excess2))
+            (mismatch - (excess1 - excess2).abs())
             + data1 * data2 * (data_versine + (1 - data_versine) * pair.angle * (1 / math.pi))
             - (mean1 * feature2 + mean2 * feature1) * pair.versine / 2
             + feature1 * feature2 * pair._versine_after_kink(1.0)

@@ -124,6 +124,7 @@ def test_a_stage_that_does_not_compile_runs_eagerly_under_auto(monkeypatch):
     monkeypatch.setattr(compiled, "_STAGES", [])
     kernel, x = NTKernel(4, Branching()), torch.randn(5, 2, requires_grad=True)
     expected = dense(kernel, x)
+    expected_gradients = gradients(expected, x)
     monkeypatch.setattr(policy, "_WORK_THAT_REPAYS_COMPILING", {"cpu": 0})
     monkeypatch.setattr(policy, "_SMALLEST_COMPILED_CALL", 0)
     with warnings.catch_warnings(record=True) as caught:
@@ -131,7 +132,7 @@ def test_a_stage_that_does_not_compile_runs_eagerly_under_auto(monkeypatch):
         for _ in range(2):
             values = dense(kernel, x)
             assert_matches(values, expected.detach())
-            torch.testing.assert_close(gradients(values, x), gradients(dense(NTKernel(4, "erf"), x), x))
+            torch.testing.assert_close(gradients(values, x), expected_gradients)
     assert sum("carries on eagerly" in str(warning.message) for warning in caught) == 1
 
 

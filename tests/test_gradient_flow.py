@@ -4,6 +4,8 @@ from functools import partial
 import gpytorch
 import pytest
 import torch
+from botorch.models import SingleTaskGP
+from botorch.models.transforms import Normalize
 from gpytorch.kernels import MaternKernel, MultitaskKernel, RBFKernel, ScaleKernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from gpytorch.means import ConstantMean, LinearMean
@@ -245,6 +247,17 @@ def test_answers_belong_to_the_model_as_it_was_at_the_call(change, grad):
         assert not torch.allclose(new.mean, old[0])
         assert_moments(flow(test, 3.0), new.mean.detach(), new.covariance_matrix.detach(), 1e-14)
         assert_moments(read_late, *old, 1e-14)
+
+
+def test_a_botorch_model_takes_raw_inputs_in_either_mode():
+    x, y, test = 50 * torch.rand(8, 2), torch.randn(8, 1), 50 * torch.rand(3, 2)
+    model = SingleTaskGP(x, y, covar_module=NNGPKernel(), input_transform=Normalize(2), outcome_transform=None)
+    posterior, fitted = model.posterior(test).distribution, model.posterior(x)
+    loss = ((fitted.mean - y).square() + fitted.variance).mean().detach() / 2
+    for training in (False, True):
+        flow = GradientFlow(model.train(training), "readout")
+        assert_moments(flow(test, math.inf), posterior.mean.detach(), posterior.covariance_matrix.detach())
+        assert_matches(flow.train_loss(math.inf), loss, 1e-9)
 
 
 def test_one_decomposition_serves_every_call(decompositions):

@@ -12,7 +12,7 @@ Evaluation = Literal["auto", "eager", "compiled"]
 
 # Work is counted in entries times cost. This much takes about as long eagerly as compiling does, so waiting for it
 # is never more than twice as slow as knowing the future. An accelerator does more in that time.
-_WORK_THAT_REPAYS_COMPILING = {"cpu": 5e8, "cuda": 2e10}
+_WORK_THAT_REPAYS_COMPILING = {"cpu": 7e8, "cuda": 2e10}
 # Below this, the fixed cost of a compiled call outweighs its speed.
 _SMALLEST_COMPILED_CALL = 100_000
 

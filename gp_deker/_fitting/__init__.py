@@ -14,7 +14,7 @@ from linear_operator.utils.errors import NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from scipy.optimize import Bounds
 from sklearn.exceptions import ConvergenceWarning
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
 from .._checks import check_count
@@ -98,9 +98,10 @@ def _optimize(model: ExactGP, max_iter: int, progress: bool) -> Search:
         bar.update()
 
     searches: list[Search] = []
+    scipy_blas = ThreadpoolController().select(prefix="libscipy_openblas")
     try:
         # SciPy's BLAS threads would spin against torch's. Trial points may warn; the final point is checked anew.
-        with tqdm(desc="fit", disable=not progress) as bar, threadpool_limits(1, "blas"), warnings.catch_warnings():
+        with tqdm(desc="fit", disable=not progress) as bar, scipy_blas.limit(limits=1), warnings.catch_warnings():
             warnings.simplefilter("ignore", NumericalWarning)
             starts = [coordinates.read()]
             with contextlib.suppress(*NUMERICAL_FAILURES):

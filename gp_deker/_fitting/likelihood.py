@@ -38,10 +38,14 @@ def evidence(model: ExactGP) -> Evidence:
         data = _log_density(marginal, model.train_targets)
         total = data + sum(term.loss(*model.train_inputs).sum() for term in model.added_loss_terms())
     for name, module, hyperprior, closure, _ in model.named_priors():
+        # Outside its support a prior raises or gives -inf, depending on torch's validation setting.
         try:
-            total = total + hyperprior.log_prob(closure(module)).sum()
-        except ValueError as error:
-            raise NanError(f"The parameter lies outside the support of {name}.") from error
+            density = hyperprior.log_prob(closure(module)).sum()
+        except ValueError:
+            density = torch.tensor(-math.inf)
+        if not density.isfinite():
+            raise NanError(f"The parameter lies outside the support of {name}.")
+        total = total + density
     if not total.isfinite():
         raise NanError(f"The log marginal likelihood is {total.item()}.")
     return Evidence(data, total)

@@ -93,6 +93,7 @@ class GradientFlow:
 
     def train_loss(self, t: Amount | None = None, *, steps: Amount | None = None) -> Tensor:
         """:meth:`test_loss` on the training data."""
+        # In eval mode a BoTorch model's `train_inputs` have been through its input transform already.
         inputs = getattr(self._model, "_original_train_inputs", None) if not self._model.training else None
         inputs = self._model.train_inputs[0] if inputs is None else inputs
         return self.test_loss(inputs, self._model.train_targets, t, steps=steps)

@@ -36,7 +36,8 @@ class Snapshot:
         check_model(model)
         if len(model.train_inputs) != 1:
             raise TypeError(f"model takes {len(model.train_inputs)} input tensors. GradientFlow needs one: join them.")
-        self._model = model
+        # As BoTorch's `posterior` does: in training mode an input transform would refit itself to the test inputs.
+        self._model = model.eval() if hasattr(model, "input_transform") and model.training else model
         (inputs,) = model.train_inputs
         prior, covariance = self._read_prior(inputs)
         check_targets("model.train_targets", model.train_targets, prior.mean.shape, event_rank=1)
@@ -107,8 +108,7 @@ class Snapshot:
                 f"m x {inputs.size(-1)} tensor."
             )
         check_finite("x", x)
-        # BoTorch's `forward` applies input transforms in training mode only.
-        if not self._model.training and hasattr(self._model, "transform_inputs"):
+        if hasattr(self._model, "input_transform"):
             x = self._model.transform_inputs(x)
         prior, covariance = self._read_prior(x.to(torch.promote_types(x.dtype, inputs.dtype)))
         return prior.mean.to(torch.float64, copy=True), covariance.x1.to(torch.float64, copy=True)

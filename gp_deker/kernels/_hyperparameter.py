@@ -54,7 +54,7 @@ class Hyperparameter:
         if kernel._strict_init:
             exact = self._shaped(exact, raw.shape)
         constraint = self._constraint(kernel)
-        if not self._admits(constraint, exact):
+        if not self._admits(constraint, exact.to(raw)):
             remedy = f" To remove the term, build the kernel with {self.name}=0." if self.removable else ""
             allowed = "finite" if self.signed else "finite and positive"
             raise ValueError(

@@ -1,5 +1,6 @@
 """The part of GPyTorch's contract that concerns parameters: construction, indexing, conversion and saved state."""
 
+import contextlib
 import copy
 import inspect
 import json
@@ -99,16 +100,21 @@ class ParameterizedKernel(Kernel):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
         # Without this, `Kernel(weight_variance=1.7).double()` would keep float32's rounding of 1.7 for good.
-        untouched = {name: value for name, (value, raw) in self._exact_values.items() if self._holds(name, raw)}
+        untouched = {name: value for name, (value, _) in self._exact_values.items() if self._is_untouched(name)}
         super()._apply(fn, *args, **kwargs)
         if self.raw_lengthscale.dtype == torch.float64:
             for name, value in untouched.items():
-                setattr(self, name, value)
+                # A value on a bound can lie just outside it once the two are no longer rounded alike.
+                with contextlib.suppress(ValueError):
+                    setattr(self, name, value)
         return self
 
-    def _holds(self, name: str, rounded: Tensor) -> bool:
-        raw = getattr(self, f"raw_{name}")
-        return raw.dtype == rounded.dtype == torch.float32 and torch.equal(raw.detach().cpu(), rounded)
+    def _is_untouched(self, name: str) -> bool:
+        """Whether a float32 hyperparameter is still what it was last set to, under the same constraint."""
+        (value, rounded), raw = self._exact_values[name], getattr(self, f"raw_{name}")
+        if not raw.dtype == rounded.dtype == torch.float32 or raw.is_meta or not torch.equal(raw.cpu(), rounded):
+            return False
+        return torch.allclose(getattr(self, name).to(value), value, rtol=1e-5, atol=0)
 
     def __getitem__(self, index: Any) -> Self:
         return self._rebatched(lambda kernel: Kernel.__getitem__(kernel, index)) if self.batch_shape else self

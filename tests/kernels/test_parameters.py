@@ -47,6 +47,15 @@ def test_double_keeps_what_an_optimiser_did():
     assert kernel.double().weight_variance.item() == pytest.approx(trained, rel=1e-6)
 
 
+@pytest.mark.usefixtures("float32")
+def test_double_respects_a_replaced_constraint_and_a_value_on_a_bound():
+    kernel = NTKernel(bias_variance=0.1, bias_variance_constraint=GreaterThan(0.1, transform=None))
+    kernel.register_constraint("raw_lengthscale", Interval(0.5, 9))
+    before = kernel.lengthscale.item(), kernel.bias_variance.item()
+    kernel.double()
+    assert (kernel.lengthscale.item(), kernel.bias_variance.item()) == pytest.approx(before, rel=1e-6)
+
+
 @every_hyperparameter
 def test_constraints(kind, name):
     def start(constraint, **keywords):
