@@ -31,6 +31,8 @@ class Family(Component, ABC):
     _homogeneous = False
     # Work and memory per entry, in ReLU layers.
     _cost = 2
+    # How many times more work than usual it takes to repay compiling.
+    _compile_effort = 1.0
 
     @abstractmethod
     def rho(self, z: Tensor) -> Tensor:
@@ -91,6 +93,10 @@ class CanonicalLink(Family):
     @property
     def _cost(self) -> int:  # type: ignore[override]
         return self.activation._cost + 1
+
+    @property
+    def _compile_effort(self) -> float:  # type: ignore[override]
+        return self.activation._compile_effort
 
     def _check_range(self, stds: Sequence[Tensor]) -> None:
         self.activation._check_range(stds)

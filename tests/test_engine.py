@@ -110,6 +110,8 @@ def test_auto_compiles_once_the_work_has_added_up(monkeypatch):
     assert not policy.choose_runner("auto", NTKernel()._recursion(), 3000**2, like).compiles
     assert policy.choose_runner("auto", NTKernel()._recursion(), 30_000**2, like).compiles
     assert not policy.choose_runner("eager", recursion, 30_000**2, like).compiles
+    assert not policy.choose_runner("auto", NNGPKernel(3, "tanh")._recursion(), 3000**2, like).compiles
+    assert not policy.choose_runner("compiled", NNGPKernel(3, torch.cos)._recursion(), 3000**2, like).compiles
 
 
 @dataclass(frozen=True, repr=False)

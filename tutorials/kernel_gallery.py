@@ -42,7 +42,8 @@ for index, (title, kernels) in enumerate(panels.items()):
         correlation = gram / gram[0, 0]
         values, vectors = torch.linalg.eigh(correlation)
         of_correlation.plot(angle, correlation[len(angle) // 2], color=color, label=label)
-        of_samples.plot(angle, vectors * values.clamp_min(0).sqrt() @ vectors.T @ noise, color=color, linewidth=0.8)
+        samples = vectors * values.clamp_min(0).sqrt() @ vectors.T @ noise
+        of_samples.plot(angle, samples, color=color, linewidth=0.8, zorder=3 if color == "C0" else 2)
     of_correlation.set_title(title, fontsize="medium")
     of_correlation.legend(fontsize="x-small", loc="lower center")
 for row, ax in enumerate(axes[:, 0]):

@@ -58,13 +58,15 @@ patients = torch.zeros(60, x_train.size(-1))
 patients[:, BMI] = torch.linspace(x_train[:, BMI].min(), x_train[:, BMI].max(), 60)
 flow = GradientFlow(models["NNGP"])
 # Time is counted in units of the fastest mode's time constant.
-times = torch.tensor([0, 30, 300, math.inf]) * flow.max_learning_rate / 2
+times = torch.tensor([0, 3, 30, math.inf]) * flow.max_learning_rate / 2
 with torch.no_grad():
-    during_training = flow(patients, times)
+    latent = flow(patients, times)
+    observed = models["NNGP"].likelihood(latent)
 
-axes = plot_bands(
-    patients[:, BMI] * spread[BMI] + centre[BMI], during_training, titles=[f"t = {t:.2g}" for t in times.tolist()]
-)
+bmi = patients[:, BMI] * spread[BMI] + centre[BMI]
+axes = plot_bands(bmi, observed, color="0.6", label="95% of observations")
+plot_bands(bmi, latent, titles=[f"t = {t:.2g}" for t in times.tolist()], label="95% of networks", axes=axes)
+axes[-1].legend(loc="lower right")
 for ax in axes:
     ax.scatter(x_train[:, BMI] * spread[BMI] + centre[BMI], y_train, s=3, color="0.5", zorder=0)
     ax.set_xlabel("body mass index")

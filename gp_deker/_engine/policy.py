@@ -1,5 +1,6 @@
 """When to compile."""
 
+import math
 import warnings
 from dataclasses import dataclass
 from typing import Literal, NoReturn
@@ -42,15 +43,17 @@ _ACCOUNTS: list[_Account] = []
 def choose_runner(evaluation: Evaluation, recursion: Recursion, entries: int, like: Tensor) -> Runner:
     """The runner for a matrix with this many distinct entries, of the dtype and device of ``like``."""
     work = entries * recursion.cost
-    if evaluation == "eager" or (evaluation == "auto" and work < _SMALLEST_COMPILED_CALL):
+    if evaluation == "eager" or recursion.compile_effort == math.inf:
         return EAGER
     if evaluation == "auto":
+        if work < _SMALLEST_COMPILED_CALL:
+            return EAGER
         key = (recursion, like.dtype, like.device)
         account = next((account for account in _ACCOUNTS if account.key == key), None)
         if account is None:
             _ACCOUNTS.append(account := _Account(key))
-        account.work += work
-        if account.failed or account.work < _WORK_THAT_REPAYS_COMPILING.get(like.device.type, float("inf")):
+        account.work += work / recursion.compile_effort
+        if account.failed or account.work < _WORK_THAT_REPAYS_COMPILING.get(like.device.type, math.inf):
             return EAGER
 
     # Importing the compiler takes seconds, which a script that never compiles should not pay.
@@ -66,7 +69,8 @@ def _refuse(error: Exception) -> NoReturn:
 
 
 def _explain(error: Exception) -> str:
-    cause = next(iter(str(error).strip().splitlines()), "")
+    error = getattr(error, "inner_exception", error)
+    cause = next(iter(str(error).strip().splitlines()), "").rstrip(".")
     return (
         f"torch.compile raised {type(error).__name__}: {cause}. It needs a C++ compiler on a CPU or Triton on a GPU, "
         "and moments that do not branch on tensor values."

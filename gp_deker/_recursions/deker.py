@@ -54,6 +54,10 @@ class DEKERRecursion(LayeredRecursion):
         return 1 + updates * self.family._cost
 
     @property
+    def compile_effort(self) -> float:
+        return self.family._compile_effort
+
+    @property
     def homogeneous(self) -> bool:
         return self.family._homogeneous and self.data_map._homogeneous
 

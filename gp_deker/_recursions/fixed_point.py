@@ -46,6 +46,7 @@ class _NewtonStep:
     update: Stage
     #: The update's rounding error is ``eps * value ** noise_power``.
     noise_power: float
+    unbounded: bool
 
     def __call__(self, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
         value, lower, upper, moving, *constants = state
@@ -59,7 +60,10 @@ class _NewtonStep:
         trusted = (slope < 1) & (newton >= lower) & (newton <= upper)
         # A root on the bracket's edge, as for equal or opposite rows, is overshot by rounding alone.
         on_edge = (slope < 1) & ((newton - newton.clamp(lower, upper)).abs() <= 8 * eps * value)
-        bisection = torch.where(upper == math.inf, 4 * image, (lower + upper) / 2)
+        bisection = (lower + upper) / 2
+        if self.unbounded:
+            # The square root lifts a variance that starts near underflow in a few steps.
+            bisection = torch.where(upper == math.inf, torch.maximum(4 * image, image.sqrt()), bisection)
         at_noise = residual.abs() <= 16 * eps * value**self.noise_power
         proposal = torch.where(trusted | on_edge, newton.clamp(lower, upper), torch.where(at_noise, value, bisection))
         # Newton's error squares, so the step that follows a change this small would be lost in rounding.
@@ -112,7 +116,7 @@ def _solve(
     moving: Tensor,
 ) -> Solution:
     start, *constants = state
-    step = _NewtonStep(update, noise_power)
+    step = _NewtonStep(update, noise_power, unbounded=upper == math.inf)
     iterations = 0
     with torch.no_grad():
         search: Tensors = (start, torch.zeros_like(start), torch.full_like(start, upper), moving)

@@ -50,5 +50,7 @@ def inspect_fixed_point(
         rows = tuple(term.unsqueeze(-2) for term in terms[-1])
         zeros = torch.zeros_like(rows[0])
         limit = solve_versine(update, Separation(zeros), zeros, rows, rows, EAGER, cusp=False).value
+        for is_silent in terms[2][1:]:
+            limit = limit * (1 - is_silent.unsqueeze(-1))
         jump = max(jump, float(limit.max()))
     return FixedPointReport(iterations, residual, rate, jump if jump > torch.finfo(x1.dtype).eps ** 0.5 else 0.0)

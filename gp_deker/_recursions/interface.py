@@ -47,6 +47,10 @@ class Recursion(Protocol):
     def cost(self) -> int:
         """Work and autograd memory per entry, in units of one ReLU layer."""
 
+    @property
+    def compile_effort(self) -> float:
+        """How many times more work than usual it takes to repay compiling. Infinite if it must run eagerly."""
+
     def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> RowTerms:
         """Everything that depends on one row alone. Removed terms are missing from ``hyperparameters``."""
 

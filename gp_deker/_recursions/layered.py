@@ -29,8 +29,11 @@ class LayeredRecursion(ABC):
 
     @property
     @abstractmethod
-    def cost(self) -> int:
-        """Work and autograd memory per entry, in units of one ReLU layer."""
+    def cost(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def compile_effort(self) -> float: ...
 
     @property
     @abstractmethod

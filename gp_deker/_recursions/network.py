@@ -96,6 +96,10 @@ class NetworkRecursion(LayeredRecursion):
         return layers * self.activation._cost
 
     @property
+    def compile_effort(self) -> float:
+        return self.activation._compile_effort
+
+    @property
     def homogeneous(self) -> bool:
         return self.activation._homogeneous
 

@@ -21,6 +21,8 @@ class Activation(Component, ABC):
     _homogeneous = False
     # Work and memory per entry, in ReLU layers.
     _cost = 2
+    # How many times more work than usual it takes to repay compiling.
+    _compile_effort = 1.0
 
     @abstractmethod
     def __call__(self, z: Tensor) -> Tensor:

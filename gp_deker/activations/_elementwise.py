@@ -1,5 +1,6 @@
 """An activation from any elementwise torch function, through its Hermite series."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,9 @@ class Elementwise(Activation):
     function: _Function
     terms: int = 64
     tolerance: float = 1e-3
+
+    # The series is a longer chain than the compiler can take, and the function may be any Python.
+    _compile_effort = math.inf
 
     def __post_init__(self) -> None:
         if not isinstance(self.terms, int) or self.terms % 2 or not 2 <= self.terms <= 160:

@@ -78,6 +78,7 @@ class Tanh(_Odd):
     """The hyperbolic tangent. Its moments come from six error functions and are good to 6e-7."""
 
     _cost = 36
+    _compile_effort = 20.0
 
     def __call__(self, z: Tensor) -> Tensor:
         return torch.tanh(z)
@@ -102,7 +103,7 @@ class Tanh(_Odd):
 class Sigmoid(Activation):
     """The logistic function, ``(1 + tanh(z/2))/2``."""
 
-    _cost = Tanh._cost
+    _cost, _compile_effort = Tanh._cost, Tanh._compile_effort
 
     def __call__(self, z: Tensor) -> Tensor:
         return torch.sigmoid(z)

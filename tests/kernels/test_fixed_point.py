@@ -52,6 +52,16 @@ def test_the_reported_jump_is_the_limit_from_beside_the_diagonal(kernel, jumps):
     assert jump > 0.01 if jumps else jump == 0
 
 
+@pytest.mark.parametrize("regularization", [0.05, 0.227, 0.3, 0.4, 2])
+def test_a_zero_row_neither_slows_the_solve_nor_counts_as_a_jump(regularization):
+    kernel = DEKERKernel(math.inf, "erf", regularization=regularization, bias_variance=0)
+    x = torch.tensor([[0.0, 0], [0.1, 0.05]])
+    report = kernel.inspect_fixed_point(x)
+    assert report.iterations < 30
+    assert report.jump == kernel.inspect_fixed_point(x[1:]).jump
+    assert dense(kernel, x)[0].tolist() == [0, 0]
+
+
 def test_the_reported_rate_of_a_linear_family():
     report = DEKERKernel(math.inf, "linear", regularization=1.25).inspect_fixed_point(torch.randn(3, 2))
     assert report.contraction_rate == pytest.approx(1 / 1.25**2)
