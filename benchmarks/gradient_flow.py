@@ -28,7 +28,9 @@ def main() -> None:
 
     theirs = {}
     if options.neural_tangents:
-        theirs = neural_tangents(options.neural_tangents, "flow", "float64", options.n, FEATURES, options.tests)
+        theirs = neural_tangents(
+            options.neural_tangents, "flow", "float64", options.n, FEATURES, options.tests, options.rounds
+        )
     rows = []
     for call, count in [("first", 1), ("first", 100), ("again", 1), ("again", 100)]:
         moments = ("mean", "variance", "covariance_matrix")

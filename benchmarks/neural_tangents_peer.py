@@ -49,7 +49,7 @@ def gram(n: int, features: int) -> dict[str, float]:
     return results
 
 
-def flow(n: int, features: int, tests: int) -> dict[str, float]:
+def flow(n: int, features: int, tests: int, rounds: int) -> dict[str, float]:
     from neural_tangents import predict
 
     x, y, x_test = normal(0, n, features), normal(1, n, 1), normal(2, tests, features)
@@ -64,8 +64,8 @@ def flow(n: int, features: int, tests: int) -> dict[str, float]:
         def call(predictor: Any, times: Any = times) -> Any:
             return tuple(predictor(t=times, x_test=x_test, get="ntk", compute_cov=True))
 
-        results[f"first {count}"] = median_seconds(lambda: call(build()), rounds=3)
-        results[f"again {count}"] = median_seconds(partial(call, build()), rounds=3)
+        results[f"first {count}"] = median_seconds(lambda: call(build()), rounds)
+        results[f"again {count}"] = median_seconds(partial(call, build()), rounds)
     return results
 
 

@@ -117,7 +117,7 @@ class GradientFlow:
             if isinstance(self._model.likelihood, FixedNoiseGaussianLikelihood):
                 raise ValueError("The likelihood knows the noise of its training points only. Pass noise=... for x.")
             held_out_noise = dynamics.snapshot.observation_noise(x.unsqueeze(-1) if x.dim() == 1 else x)
-        projection = Projection(dynamics, features)
+        projection = Projection(dynamics, features, features.size(-2))
 
         def losses(amounts: Tensor) -> Tensor:
             schedule = self._schedule(dynamics, *((None, amounts.round()) if discrete else (amounts, None)))

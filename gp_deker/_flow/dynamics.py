@@ -10,8 +10,7 @@ Everything is done in the eigenbasis of G̃.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ class Decomposition:
     fingerprint: list[Any]
     values: Tensor
     vectors: Tensor
-    rotated_prior: Tensor | None = None
+    matrices: dict[str, Tensor] = field(default_factory=dict)
 
     def matches(self, fingerprint: list[Any]) -> bool:
         def same(old: Any, new: Any) -> bool:
@@ -50,6 +49,7 @@ class Dynamics:
     def __init__(self, snapshot: Snapshot, previous: Decomposition | None) -> None:
         self.snapshot = snapshot
         self._needs_gradient = snapshot.needs_gradient
+        self._with_graph: dict[str, Tensor] = {}
         # Inference tensors cannot take part in a later backward pass.
         fingerprint = [*snapshot.fingerprint(), torch.is_inference_mode_enabled()]
         reusable = previous is not None and previous.matches(fingerprint)
@@ -75,20 +75,30 @@ class Dynamics:
         return first_order(torch.cat(parts, dim=-1))
 
     def variance(self, features: Tensor, schedule: Schedule) -> Tensor:
-        return torch.cat([Projection(self, chunk).variance(schedule) for chunk in self._chunks(features)], dim=-1)
+        parts = [Projection(self, chunk, features.size(-2)).variance(schedule) for chunk in self._chunks(features)]
+        return torch.cat(parts, dim=-1)
 
     def covariance(self, features: Tensor, schedule: Schedule) -> Tensor:
-        return Projection(self, features).covariance(schedule)
+        return Projection(self, features, features.size(-2)).covariance(schedule)
 
-    @cached_property
-    def rotated_prior(self) -> Tensor:
-        """K̃ in the eigenbasis."""
-        if self.decomposition.rotated_prior is not None and not self._needs_gradient:
-            return self.decomposition.rotated_prior
-        features, vectors = self.snapshot.features, self.spectrum.vectors
-        rotated = vectors.mT @ (self.snapshot.prior(features, features) + self.snapshot.noise.diag_embed()) @ vectors
-        self.decomposition.rotated_prior = rotated.detach()
-        return rotated
+    def times_prior(self, rows: Tensor, total_rows: int) -> Tensor:
+        """``rows`` times K̃, all in the eigenbasis, when ``total_rows`` are to be multiplied in all."""
+        vectors = self.spectrum.vectors
+        # Rotating K̃ costs as much as rotating n rows there and back.
+        if total_rows < self.points:
+            return rows @ vectors.mT @ self._kept("prior", self._noisy_prior) @ vectors
+        return rows @ self._kept("rotated prior", lambda: vectors.mT @ self._noisy_prior() @ vectors)
+
+    def _noisy_prior(self) -> Tensor:
+        features = self.snapshot.features
+        return self.snapshot.prior(features, features) + self.snapshot.noise.diag_embed()
+
+    def _kept(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """A matrix that is computed once for the decomposition or, if it carries a graph, once for this call."""
+        store = self._with_graph if self._needs_gradient else self.decomposition.matrices
+        if name not in store:
+            store[name] = compute()
+        return store[name]
 
     def _chunks(self, features: Tensor) -> Iterator[Tensor]:
         batch = torch.broadcast_shapes(features.shape[:-2], self.spectrum.values.shape[:-2]).numel()
@@ -96,10 +106,13 @@ class Dynamics:
 
 
 class Projection:
-    """A set of test points in the eigenbasis, from which any amount of training is a product away."""
+    """A set of test points in the eigenbasis, from which any amount of training is a product away.
 
-    def __init__(self, dynamics: Dynamics, features: Tensor) -> None:
-        self._dynamics, self._features = dynamics, features
+    :param test_size: The number of test points that this set is a chunk of.
+    """
+
+    def __init__(self, dynamics: Dynamics, features: Tensor, test_size: int) -> None:
+        self._dynamics, self._features, self._test_size = dynamics, features, test_size
         snapshot, vectors = dynamics.snapshot, dynamics.spectrum.vectors
         self._tangent = snapshot.tangent(features, snapshot.features) @ vectors
         self._prior = None if snapshot.tangent_is_prior else snapshot.prior(features, snapshot.features) @ vectors
@@ -125,7 +138,8 @@ class Projection:
                 parts.append(product(spectrum.respond(self._tangent, amount.doubled()), self._tangent))
             else:
                 gain = spectrum.respond(self._tangent, amount)
-                parts.append(product(gain, 2 * self._prior - gain @ self._dynamics.rotated_prior))
+                spread = self._dynamics.times_prior(gain, self._test_size * len(schedule.amounts))
+                parts.append(product(gain, 2 * self._prior - spread))
         return torch.stack(parts, dim=dim)
 
 
