@@ -1,6 +1,7 @@
 """The cost of GradientFlow at one and at 100 times, beside neural-tangents' gradient_descent_mse_ensemble."""
 
 import argparse
+from itertools import product
 
 import torch
 from kernels import FEATURES, Model
@@ -13,6 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--n", type=int, default=2000)
     parser.add_argument("--tests", type=int, default=500)
+    parser.add_argument("--times", type=int, nargs="+", default=[1, 100], help="how many times to predict at")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--neural-tangents", metavar="PYTHON", help="the interpreter of an environment that has it")
     options = parser.parse_args()
@@ -28,20 +30,20 @@ def main() -> None:
 
     theirs = {}
     if options.neural_tangents:
-        theirs = neural_tangents(
-            options.neural_tangents, "flow", "float64", options.n, FEATURES, options.tests, options.rounds
-        )
+        sizes = options.n, FEATURES, options.tests, options.rounds, *options.times
+        theirs = neural_tangents(options.neural_tangents, "flow", "float64", *sizes)
     rows = []
-    for call, count in [("first", 1), ("first", 100), ("again", 1), ("again", 100)]:
+    for call, count in product(("first", "again"), options.times):
         moments = ("mean", "variance", "covariance_matrix")
         times = medians({moment: job(call, count, moment) for moment in moments}, options.rounds)
         peer = theirs.get(f"{call} {count}")
         rows.append([call, count, *times.values(), peer or "", peer / times["variance"] if peer else ""])
     header = ["Call", "Times", "Means", "With variances", "With covariances", "neural-tangents", "Speed-up, variances"]
     print_table(f"Seconds at n = {options.n}, {options.tests} test points; {describe_machine('cpu')}", header, rows)
-    print(
-        f"\nMeans at 100 times over one time: {rows[1][2] / rows[0][2]:.2f} first, {rows[3][2] / rows[2][2]:.2f} again"
-    )
+    means = {(call, count): seconds for call, count, seconds, *_ in rows}
+    for call, count in means:
+        if count > 1 and (call, 1) in means:
+            print(f"Means at {count} times over one time, {call} call: {means[call, count] / means[call, 1]:.2f}")
 
 
 if __name__ == "__main__":

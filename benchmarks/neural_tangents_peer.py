@@ -49,13 +49,13 @@ def gram(n: int, features: int) -> dict[str, float]:
     return results
 
 
-def flow(n: int, features: int, tests: int, rounds: int) -> dict[str, float]:
+def flow(n: int, features: int, tests: int, rounds: int, *counts: int) -> dict[str, float]:
     from neural_tangents import predict
 
     x, y, x_test = normal(0, n, features), normal(1, n, 1), normal(2, tests, features)
     kernel = jax.jit(kernel_function(2.0, 0.1), static_argnames="get")
     results = {}
-    for count in (1, 100):
+    for count in counts:
         times = jnp.logspace(0, 4, count)
 
         def build() -> Any:

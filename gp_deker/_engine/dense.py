@@ -69,7 +69,7 @@ def _allocate(shape: tuple[int, ...], like: Tensor) -> Tensor:
 def _keep_tiles_on_the_heap() -> None:
     # glibc holds on to freed memory in proportion to the largest block it has seen freed, up to 32 MB. Without one
     # such block it hands every tile's temporaries back to the system, and the next tile faults them in again.
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+    np.empty(31 * 2**20, dtype=np.uint8)
 
 
 class _TiledMatrix(torch.autograd.Function):
