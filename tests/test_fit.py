@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import gpytorch
 import pytest
@@ -145,7 +146,10 @@ def test_units_do_not_matter(build):
 def test_a_curve_on_positive_inputs(build):
     x = torch.linspace(0.1, 2, 60)
     model = GP(x[::2], (3 * x[::2]).sin(), ScaleKernel(build()), mean=ConstantMean())
-    fit(model, progress=False)
+    with warnings.catch_warnings():
+        # On noise-free data a kernel with a nugget gains from shrinking it ever further, so max_iter may run out.
+        warnings.filterwarnings("ignore", "fit stopped unconverged")
+        fit(model, progress=False)
     # The best straight line is off by 0.38.
     assert rmse(model, x[1:-1:2], (3 * x[1:-1:2]).sin()) < 0.15
 
