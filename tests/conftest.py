@@ -1,10 +1,16 @@
 import os
+import runpy
+import sys
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from matplotlib import pyplot
+
+matplotlib.use("Agg")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=8, suppress_health_check=list(HealthCheck)
@@ -44,3 +50,19 @@ def uci():
         return x[~test], y[~test], x[test], y[test]
 
     return load
+
+
+@pytest.fixture
+def run_tutorial(tmp_path, monkeypatch):
+    tutorials = Path(__file__).parents[1] / "tutorials"
+
+    def run(name, *arguments):
+        torch.set_default_dtype(torch.float32)
+        picture = tmp_path / "picture.png"
+        monkeypatch.syspath_prepend(tutorials)
+        monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(picture), *map(str, arguments)])
+        runpy.run_path(str(tutorials / f"{name}.py"), run_name="__main__")
+        pyplot.close("all")
+        return pyplot.imread(picture)
+
+    return run

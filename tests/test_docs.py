@@ -1,18 +1,12 @@
 """The manual's examples and the tutorials run."""
 
 import re
-import runpy
-import sys
 
-import matplotlib
 import numpy as np
 import pytest
-import torch
 from matplotlib import pyplot
 
 from .support import ROOT
-
-matplotlib.use("Agg")
 
 
 def examples(path):
@@ -38,20 +32,6 @@ def test_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), flags=re.MULTILINE)
                 assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page.name}: {anchor}"
-
-
-@pytest.fixture
-def run_tutorial(tmp_path, monkeypatch):
-    def run(name, *arguments):
-        torch.set_default_dtype(torch.float32)
-        picture = tmp_path / "picture.png"
-        monkeypatch.syspath_prepend(ROOT / "tutorials")
-        monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(picture), *map(str, arguments)])
-        runpy.run_path(str(ROOT / "tutorials" / f"{name}.py"), run_name="__main__")
-        pyplot.close("all")
-        return pyplot.imread(picture)
-
-    return run
 
 
 @pytest.mark.parametrize("name", ["ensemble_dynamics", "linearization", "finite_deker", "kernel_gallery"])
