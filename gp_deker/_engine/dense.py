@@ -1,8 +1,7 @@
 """A dense kernel matrix, or its paired entries, with memory that does not grow with depth."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,11 +9,10 @@ import torch
 from torch import Tensor
 
 from .._first_order import first_order, refuse_second_derivative
-from .._recursions.interface import EAGER, Recursion, RowTerms, Runner
+from .._memory import require_memory
+from .._recursions.interface import EAGER, Recursion, RowTerms
+from .policy import RunnerChoice
 from .tiles import Tile, Tiling, tile_budget
-
-#: Picks the runner for a recursion, a number of entries, and a tensor of their dtype and device.
-RunnerChoice = Callable[[Recursion, int, Tensor], Runner]
 
 
 def matrix(recursion: Recursion, left: RowTerms, right: RowTerms, choose_runner: RunnerChoice) -> Tensor:
@@ -26,6 +24,8 @@ def matrix(recursion: Recursion, left: RowTerms, right: RowTerms, choose_runner:
     if torch.jit.is_tracing():
         return recursion.entries(left, right, EAGER)
 
+    remedy = "Use matrix_free=True, under a solver that needs only products, or inducing points."
+    require_memory(size * one.element_size(), one.device, f"A dense {shape[1]} x {shape[2]} kernel matrix", remedy)
     budget = tile_budget(recursion.cost, one.device)
     symmetric = left is right
     run = choose_runner(recursion, size // 2 if symmetric and size > budget else size, one)
@@ -60,16 +60,8 @@ def _broadcast(one: Tensor, two: Tensor) -> torch.Size:
 def _allocate(shape: tuple[int, ...], like: Tensor) -> Tensor:
     if like.device.type != "cpu":
         return like.new_empty(shape)
-    _keep_tiles_on_the_heap()
     # NumPy asks the system for huge pages. With small ones, page faults take a tenth of the compiled path's time.
     return torch.from_numpy(np.empty(shape, dtype=np.float64 if like.dtype == torch.float64 else np.float32))
-
-
-@functools.cache
-def _keep_tiles_on_the_heap() -> None:
-    # glibc holds on to freed memory in proportion to the largest block it has seen freed, up to 32 MB. Without one
-    # such block it hands every tile's temporaries back to the system, and the next tile faults them in again.
-    np.empty(31 * 2**20, dtype=np.uint8)
 
 
 class _TiledMatrix(torch.autograd.Function):

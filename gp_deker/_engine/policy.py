@@ -1,21 +1,30 @@
-"""When to compile."""
+"""When to compile, and when not to store a matrix."""
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NoReturn
 
 from torch import Tensor
 
+from .._memory import total_bytes
 from .._recursions.interface import EAGER, Recursion, Runner
+from .ranks import Ranks
 
 Evaluation = Literal["auto", "eager", "compiled"]
+#: Picks the runner for a recursion, a number of entries, and a tensor of their dtype and device.
+RunnerChoice = Callable[[Recursion, int, Tensor], Runner]
+#: GPyTorch's default for the largest matrix that it factorises.
+CHOLESKY_SIZE = 800
 
 # Work is counted in entries times cost. This much takes about as long eagerly as compiling does, so waiting for it
 # is never more than twice as slow as knowing the future. An accelerator does more in that time.
 _WORK_THAT_REPAYS_COMPILING = {"cpu": 7e8, "cuda": 2e10}
 # Below this, the fixed cost of a compiled call outweighs its speed.
 _SMALLEST_COMPILED_CALL = 100_000
+# A dense fit or prediction holds about five matrices at once.
+_LARGEST_STORED_SHARE = 1 / 8
 
 
 @dataclass
@@ -40,11 +49,19 @@ class _Account:
 _ACCOUNTS: list[_Account] = []
 
 
+def is_too_large_to_store(batch: int, rows: int, columns: int, like: Tensor) -> bool:
+    """What ``matrix_free=None`` means. Only a matrix that is not stored can be shared among ranks."""
+    if Ranks.current is not None and rows * columns > CHOLESKY_SIZE**2:
+        return True
+    return batch * rows * columns * like.element_size() > _LARGEST_STORED_SHARE * total_bytes(like.device)
+
+
 def choose_runner(evaluation: Evaluation, recursion: Recursion, entries: int, like: Tensor) -> Runner:
     """The runner for a matrix with this many distinct entries, of the dtype and device of ``like``."""
     work = entries * recursion.cost
     if evaluation == "eager" or recursion.compile_effort == math.inf:
         return EAGER
+    on_failure: Callable[[Exception], None] = _refuse
     if evaluation == "auto":
         if work < _SMALLEST_COMPILED_CALL:
             return EAGER
@@ -55,11 +72,12 @@ def choose_runner(evaluation: Evaluation, recursion: Recursion, entries: int, li
         account.work += work / recursion.compile_effort
         if account.failed or account.work < _WORK_THAT_REPAYS_COMPILING.get(like.device.type, math.inf):
             return EAGER
+        on_failure = account.carry_on_eagerly
 
     # Importing the compiler takes seconds, which a script that never compiles should not pay.
     from .compiled import CompiledRunner
 
-    return CompiledRunner(account.carry_on_eagerly if evaluation == "auto" and account else _refuse)
+    return CompiledRunner(on_failure)
 
 
 def _refuse(error: Exception) -> NoReturn:

@@ -1,11 +1,13 @@
 """Cutting a batch of matrices into tiles, and the value and pullback of one tile."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,12 +30,19 @@ def tile_budget(cost: int, device: torch.device, compiled: bool = False) -> int:
     return entries if device.type == "cpu" else entries * _ACCELERATOR_FACTOR
 
 
+@functools.cache
+def _keep_tiles_on_the_heap() -> None:
+    # glibc holds on to freed memory in proportion to the largest block it has seen freed, up to 32 MB. Without one
+    # such block it hands every tile's temporaries back to the system, and the next tile faults them in again.
+    np.empty(31 * 2**20, dtype=np.uint8)
+
+
 class Tile(NamedTuple):
     batch: slice
     rows: slice
     columns: slice
     #: How many of the last columns also stand for their mirror image across the diagonal.
-    mirrored: int = 0
+    mirrored: int
 
     @property
     def mirror(self) -> tuple[slice, slice, slice]:
@@ -59,9 +68,17 @@ class Tiling:
     shape: tuple[int, int, int]
     symmetric: bool
     budget: int
+    #: This process's rank, and the number of processes that take tiles in turn.
+    share: tuple[int, int] = (0, 1)
 
     def __iter__(self) -> Iterator[Tile]:
+        _keep_tiles_on_the_heap()
+        return islice(self._all_tiles(), self.share[0], None, self.share[1])
+
+    def _all_tiles(self) -> Iterator[Tile]:
         batch, rows, columns = self.shape
+        if 0 in self.shape:
+            return
         side = math.isqrt(self.budget)
         if self.symmetric:
             # Each strip starts at the diagonal. Low strips waste little of the triangle below it.

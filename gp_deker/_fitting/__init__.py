@@ -3,25 +3,18 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
-from linear_operator.utils.errors import NotPSDError
-from linear_operator.utils.warnings import NumericalWarning
-from scipy.optimize import Bounds
 from sklearn.exceptions import ConvergenceWarning
-from threadpoolctl import ThreadpoolController
-from tqdm.auto import tqdm
 
 from .._checks import check_count
 from .._models import check_model
-from .coordinates import Coordinates, Vector
+from .coordinates import Vector
 from .likelihood import NUMERICAL_FAILURES, evidence
-from .search import Search
+from .optimize import Optimizer, searching
+from .search import THOROUGH
 from .start import scale_to_data, target_variance
 
 
@@ -35,14 +28,19 @@ class FitResult:
     iterations: int
     #: The total over all points and batches, with the log density of any priors.
     log_marginal_likelihood: float
+    #: Of that total, which is an estimate if the kernel is matrix-free. Otherwise 0.
+    standard_error: float = 0.0
 
 
 def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitResult:
-    """Maximise the exact marginal likelihood of a model with any kernel, priors included, by L-BFGS-B.
+    """Maximise the marginal likelihood of a model with any kernel, priors included, by L-BFGS-B.
 
     The search runs from a start scaled to the data and from the model's own parameters, and keeps the better end.
     The model is left in eval mode with the best parameters found, also after an exception or an interrupt. A
     ``ConvergenceWarning`` says when the search did not converge, or when the fit calls all the data noise.
+
+    With a matrix-free kernel both searches see a subset of the points. A third then maximises a stochastic estimate of
+    the likelihood of all of them, by conjugate gradients.
 
     :param model: The model, with its training data. Parameters that do not require a gradient stay as they are.
     :param max_iter: The most iterations from each start.
@@ -52,17 +50,19 @@ def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitRes
     max_iter = check_count("max_iter", max_iter)
     model.train()
     try:
-        with torch.enable_grad(), _keeping_active_dims(model):
-            search = _optimize(model, max_iter, progress)
+        optimizer = Optimizer(model, max_iter, progress)
+        search = optimizer.run(_starts(model, optimizer), THOROUGH)
         with torch.no_grad():
-            final = evidence(model)
+            final = evidence(model, optimizer.density)
             collapsed = _calls_everything_noise(model, final.data.item())
     finally:
         model.eval()
 
     if not search.converged:
         remedy = "Call fit again or raise max_iter."
-        if len(search.history) < max_iter:
+        if not optimizer.density.converged:
+            remedy = "They are those of a subset, since conjugate gradients did not converge on all the points."
+        elif len(search.history) < max_iter:
             remedy = "No step improves it further: use model.double(), or raise the lower bound of the noise."
         message = f"fit stopped unconverged after {len(search.history)} iterations, with the best parameters found."
         warnings.warn(f"{message} {remedy}", ConvergenceWarning, stacklevel=2)
@@ -73,73 +73,19 @@ def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitRes
             ConvergenceWarning,
             stacklevel=2,
         )
-    return FitResult(search.converged, len(search.history), final.with_priors.item())
+    return FitResult(search.converged, len(search.history), final.with_priors.item(), optimizer.density.standard_error)
 
 
-def _optimize(model: ExactGP, max_iter: int, progress: bool) -> Search:
-    points = model.train_targets.numel()
-    scale = math.sqrt(target_variance(model.train_targets.double().flatten()))
-    coordinates = Coordinates(model, scale)
-    originals = [parameter.detach().clone() for parameter in coordinates.parameters]
-    failures: list[Exception] = []
-
-    def objective(position: Vector) -> tuple[float, Vector] | None:
-        coordinates.write(position)
-        try:
-            loss = -evidence(model).with_priors / points
-            gradient = coordinates.gradient(loss, position) if position.size else position
-        except NUMERICAL_FAILURES as failure:
-            failures[:] = [failure.with_traceback(None)]
-            return None
-        return (loss.item() - math.log(scale), gradient) if np.isfinite(gradient).all() else None
-
-    def show(search: Search) -> None:
-        bar.set_postfix_str(f"log marginal likelihood {-(search.loss + math.log(scale)) * points:.2f}", refresh=False)
-        bar.update()
-
-    searches: list[Search] = []
-    scipy_blas = ThreadpoolController().select(prefix="libscipy_openblas")
+def _starts(model: ExactGP, optimizer: Optimizer) -> list[Vector]:
+    """A start scaled to the data, if there is one, and the model's own."""
+    starts = [optimizer.coordinates.read()]
     try:
-        # SciPy's BLAS threads would spin against torch's. Trial points may warn; the final point is checked anew.
-        with tqdm(desc="fit", disable=not progress) as bar, scipy_blas.limit(limits=1), warnings.catch_warnings():
-            warnings.simplefilter("ignore", NumericalWarning)
-            starts = [coordinates.read()]
-            with contextlib.suppress(*NUMERICAL_FAILURES):
-                scale_to_data(model)
-                starts.append(coordinates.read())
-            for start in starts:
-                searches.append(Search(objective, start, Bounds(coordinates.lower, coordinates.upper), points))
-                searches[-1].run(0, None, show)
-            # The scaled start goes first and in full; the model's own has to keep up with it.
-            rival = None
-            for search in reversed(searches):
-                search.run(max_iter, rival, show)
-                rival = search
+        with searching(model), contextlib.suppress(*NUMERICAL_FAILURES):
+            scale_to_data(model)
+            starts.insert(0, optimizer.coordinates.read())
     finally:
-        best = min(searches, key=lambda search: search.loss, default=None)
-        if best is not None and best.loss < math.inf:
-            coordinates.write(best.position)
-        else:
-            for parameter, original in zip(coordinates.parameters, originals, strict=True):
-                parameter.data.copy_(original)
-    if best is None or best.loss == math.inf:
-        reason = failures[0] if failures else "Its gradient is not finite."
-        raise NotPSDError(
-            f"fit cannot compute the likelihood at any starting point, and left the model unchanged. {reason} Use "
-            "model.double(), standardise the data, or start with more noise."
-        )
-    return best
-
-
-@contextlib.contextmanager
-def _keeping_active_dims(model: ExactGP) -> Iterator[None]:
-    """GPyTorch loses ``active_dims`` when an interrupt arrives while a kernel is being evaluated."""
-    saved = [(module, module.active_dims) for module in model.modules() if isinstance(module, Kernel)]
-    try:
-        yield
-    finally:
-        for kernel, active_dims in saved:
-            kernel.active_dims = active_dims
+        optimizer.restore()
+    return starts
 
 
 def _calls_everything_noise(model: ExactGP, log_likelihood: float) -> bool:

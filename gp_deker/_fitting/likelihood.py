@@ -1,6 +1,7 @@
 """The exact log marginal likelihood of a model, with a closed-form gradient in the covariance."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,13 +30,17 @@ class Evidence(NamedTuple):
     with_priors: Tensor
 
 
-def evidence(model: ExactGP) -> Evidence:
-    """``n`` times GPyTorch's ``ExactMarginalLogLikelihood``, always by Cholesky. The model is in training mode."""
+#: ``log N(residual; 0, covariance)``, summed over batches, from the covariance and the residual.
+Density = Callable[[LinearOperator, Tensor], Tensor]
+
+
+def evidence(model: ExactGP, density: Density | None = None) -> Evidence:
+    """``n`` times GPyTorch's ``ExactMarginalLogLikelihood``, by default by Cholesky. The model is in training mode."""
     with settings.fast_computations(False, False, False):
         prior = model(*model.train_inputs)
         check_targets("model.train_targets", model.train_targets, prior.mean.shape, len(prior.event_shape))
         marginal = model.likelihood(prior, *model.train_inputs)
-        data = _log_density(marginal, model.train_targets)
+        data = _log_density(marginal, model.train_targets, density or exact_log_density)
         total = data + sum(term.loss(*model.train_inputs).sum() for term in model.added_loss_terms())
     for name, module, hyperprior, closure, _ in model.named_priors():
         # Outside its support a prior raises or gives -inf, depending on torch's validation setting.
@@ -51,7 +56,7 @@ def evidence(model: ExactGP) -> Evidence:
     return Evidence(data, total)
 
 
-def _log_density(marginal: MultivariateNormal, targets: Tensor) -> Tensor:
+def _log_density(marginal: MultivariateNormal, targets: Tensor, density: Density) -> Tensor:
     covariance: LinearOperator = marginal.lazy_covariance_matrix
     if isinstance(marginal, MultitaskMultivariateNormal) and not targets.isnan().any():
         return marginal.log_prob(targets).sum()
@@ -59,7 +64,10 @@ def _log_density(marginal: MultivariateNormal, targets: Tensor) -> Tensor:
     if targets.isnan().any():
         observed = ~residual.isnan().reshape(-1, residual.size(-1)).any(0)
         covariance, residual = MaskedLinearOperator(covariance, observed, observed), residual[..., observed]
+    return density(covariance, residual)
 
+
+def exact_log_density(covariance: LinearOperator, residual: Tensor) -> Tensor:
     covariance = covariance.evaluate_kernel()
     if isinstance(covariance, LowRankRootAddedDiagLinearOperator):
         # Inducing points: the operator's own Woodbury solve is exact and far cheaper than a dense one.

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import Bounds, OptimizeResult, minimize
 
 from .coordinates import Vector
 
-# The search has stalled when _WINDOW iterations gain less than _STALL nats in total.
-_WINDOW = 10
-_STALL = 1e-3
 # A stall is convergence if no coordinate's slope, in nats per data point, is above this.
 _FLAT = 1e-2
 # A later start is dropped if, after this many iterations, it is behind the earlier one at the same age.
@@ -20,11 +18,25 @@ _GRACE = 15
 Objective = Callable[[Vector], tuple[float, Vector] | None]
 
 
+class Patience(NamedTuple):
+    """A search has stalled when ``window`` iterations gain less than ``gain`` nats in total."""
+
+    window: int
+    gain: float
+    line_search_steps: int = 20
+
+
+THOROUGH = Patience(10, 1e-3)
+#: Near its optimum an estimated likelihood disagrees with its estimated gradient by some tenths of a nat.
+NOISY = Patience(3, 0.3, line_search_steps=4)
+
+
 class Search:
     """A minimisation whose best point so far can be read at any time, also after an exception."""
 
-    def __init__(self, objective: Objective, start: Vector, bounds: Bounds, points: int) -> None:
-        self._objective, self._bounds, self._stall = objective, bounds, _STALL / points
+    def __init__(self, objective: Objective, start: Vector, bounds: Bounds, points: int, patience: Patience) -> None:
+        self._objective, self._bounds, self._patience = objective, bounds, patience
+        self._stall = patience.gain / points
         self.position, self.loss, self._gradient = start, math.inf, np.zeros_like(start)
         self.history: list[float] = []
         self.converged = False
@@ -33,7 +45,8 @@ class Search:
         def callback(intermediate_result: OptimizeResult) -> None:
             self.history.append(self.loss)
             on_iteration(self)
-            stalled = len(self.history) > first + _WINDOW and self.history[-_WINDOW - 1] - self.loss < self._stall
+            window = self._patience.window
+            stalled = len(self.history) > first + window and self.history[-window - 1] - self.loss < self._stall
             if stalled or self._trails(rival):
                 raise StopIteration
 
@@ -50,7 +63,7 @@ class Search:
                 method="L-BFGS-B",
                 bounds=self._bounds,
                 callback=callback,
-                options=options,
+                options={**options, "maxls": self._patience.line_search_steps},
             )
             self.converged = len(self.history) < max_iter and not self._trails(rival) and self._slope() < _FLAT
             if before - self.loss < self._stall:

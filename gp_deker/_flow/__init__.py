@@ -11,9 +11,11 @@ from torch import Tensor
 
 from .._checks import Train, check_finite, check_number, check_train
 from .._models import check_targets
-from .covariance import LazyCovariance, Moments
-from .dynamics import Decomposition, Dynamics, Projection
-from .schedule import Amount, Schedule, stability_limit
+from .._solvers.lazy_covariance import LazyCovariance, Moments
+from .dynamics import Dynamics, Projection
+from .eigenbasis import Decomposition, EigenDynamics
+from .krylov import KrylovDynamics
+from .schedule import Amount, Schedule
 from .snapshot import Snapshot
 
 
@@ -21,7 +23,8 @@ class GradientFlow:
     """What an ensemble of infinitely wide networks predicts while it trains on the loss ``Σ(f - y)²/(2n)``.
 
     The mean, kernel, data and noise are read from the model at every call. One eigendecomposition serves all times,
-    and is kept until one of those changes. The work is done in float64, whatever the model's dtype.
+    and is kept until one of those changes. A matrix-free kernel is not decomposed: each call runs Lanczos, and
+    one run serves all the call's times. The work is done in float64, whatever the model's dtype.
 
     :param model: An ``ExactGP``. Targets of shape ``(outputs, n)`` share the kernel and its decomposition.
     :param train: ``"all"`` trains every layer, and needs an :class:`NNGPKernel` or an :class:`NTKernel`, bare or
@@ -36,12 +39,14 @@ class GradientFlow:
         predictive = model.likelihood(flow(x_test, t=100.0))
     """
 
+    _decomposition: Decomposition | None = None
+    _krylov: KrylovDynamics | None = None
+
     def __init__(
         self, model: ExactGP, train: Train = "all", learning_rate: float = 1.0, noise: float | Tensor | None = None
     ) -> None:
         self._model, self._train, self._noise = model, check_train(train), _check_noise(noise)
         self.learning_rate = learning_rate
-        self._decomposition: Decomposition | None = None
         # An unsupported model is refused here, and not at the first call.
         Snapshot(model, train, self._noise)
 
@@ -58,7 +63,15 @@ class GradientFlow:
     def max_learning_rate(self) -> float:
         """``2n/λmax``: gradient descent is stable below this learning rate. Continuous time has no limit."""
         with torch.no_grad():
-            return stability_limit(self._dynamics().spectrum.values)
+            return _stability_limit(self._dynamics())
+
+    @property
+    def error_estimate(self) -> float:
+        """Lanczos's relative error in what has been read of the latest call, or 0 if the kernel is dense.
+
+        It is the last change of the weights in the kernel's norm, and usually far above the error that is left.
+        """
+        return 0.0 if self._krylov is None else self._krylov.error_estimate
 
     def __call__(self, x: Tensor, t: Amount | None = None, *, steps: Amount | None = None) -> MultivariateNormal:
         """The latent distribution at ``x``. Reading only its mean or variance builds no test x test matrix.
@@ -127,10 +140,10 @@ class GradientFlow:
             return (error.square() / variance + variance.log()).movedim(-2, 0).flatten(1).sum(-1)
 
         # Nothing happens before the fastest mode has begun to move, or after the slowest has settled.
-        speeds = dynamics.spectrum.values[dynamics.spectrum.resolved] * self.learning_rate / dynamics.points
-        if not speeds.numel():
+        slowest, fastest = (value * self.learning_rate / dynamics.points for value in dynamics.eigenvalue_range)
+        if not fastest:
             return math.inf
-        first, last = math.log(1e-3 / speeds.max()), math.log(1e2 / speeds.min())
+        first, last = math.log(1e-3 / fastest), math.log(1e2 / slowest)
         grid = torch.arange(first, last, 0.5, dtype=torch.float64, device="cpu")
         on_grid = losses(torch.cat([grid.exp(), grid.new_tensor([0.0, math.inf])]))
         best = float(grid[int(on_grid[:-2].argmin())])
@@ -143,13 +156,27 @@ class GradientFlow:
             return math.inf
         return round(amount) if discrete else amount
 
+    def __getstate__(self) -> dict[str, object]:
+        # The latest Lanczos run may hold an autograd graph, which cannot be copied.
+        return {name: value for name, value in vars(self).items() if name != "_krylov"}
+
     def _dynamics(self) -> Dynamics:
-        dynamics = Dynamics(Snapshot(self._model, self._train, self._noise), self._decomposition)
-        self._decomposition = dynamics.decomposition
+        snapshot = Snapshot(self._model, self._train, self._noise)
+        if snapshot.matrix_free:
+            self._decomposition, self._krylov = None, KrylovDynamics(snapshot)
+            return self._krylov
+        dynamics = EigenDynamics(snapshot, self._decomposition)
+        self._decomposition, self._krylov = dynamics.decomposition, None
         return dynamics
 
     def _schedule(self, dynamics: Dynamics, t: Amount | None, steps: Amount | None) -> Schedule:
-        return Schedule.parse(t, steps, self.learning_rate, dynamics.spectrum.values)
+        schedule = Schedule.parse(t, steps, self.learning_rate / dynamics.points, dynamics.snapshot.features.device)
+        if schedule.discrete and self.learning_rate >= (limit := _stability_limit(dynamics)):
+            raise ValueError(
+                f"Gradient descent diverges at learning_rate={self.learning_rate:g}: the largest stable rate here is "
+                f"{limit:.6g}. Lower it, or use continuous time t."
+            )
+        return schedule
 
     def _check_held_out(self, x: Tensor, y: Tensor) -> None:
         if not isinstance(y, Tensor):
@@ -157,6 +184,11 @@ class GradientFlow:
         check_finite("y", y)
         prior_mean, _ = Snapshot(self._model, self._train, self._noise).read_test(x)
         check_targets("y", y, prior_mean.shape, event_rank=1)
+
+
+def _stability_limit(dynamics: Dynamics) -> float:
+    largest = dynamics.eigenvalue_range[1]
+    return 2 * dynamics.points / largest if largest else math.inf
 
 
 def _check_noise(noise: float | Tensor | None) -> Tensor | None:

@@ -10,11 +10,6 @@ from torch import Tensor
 Amount = float | Tensor
 
 
-def stability_limit(eigenvalues: Tensor) -> float:
-    """The learning rate at which gradient descent begins to diverge."""
-    return float(2 * eigenvalues.size(-1) / eigenvalues.max())
-
-
 @dataclass(frozen=True)
 class Schedule:
     """``amounts`` (1-D, float64) of training at ``rate``, the learning rate over the number of training points."""
@@ -26,8 +21,8 @@ class Schedule:
     scalar: bool = False
 
     @classmethod
-    def parse(cls, t: Amount | None, steps: Amount | None, learning_rate: float, eigenvalues: Tensor) -> "Schedule":
-        """Check a user's ``t`` or ``steps``, for a training matrix with these eigenvalues."""
+    def parse(cls, t: Amount | None, steps: Amount | None, rate: float, device: torch.device) -> "Schedule":
+        """Check a user's ``t`` or ``steps``."""
         if (t is None) == (steps is None):
             raise ValueError("Pass either t, a time of gradient flow, or steps, a number of gradient descent steps.")
         name, value = ("t", t) if steps is None else ("steps", steps)
@@ -41,13 +36,7 @@ class Schedule:
             raise ValueError(f"{name} cannot be negative or NaN; got {name}={value}. Use 0 to math.inf.")
         if steps is not None and (amounts != amounts.round()).any():
             raise ValueError(f"steps must be whole numbers; got steps={value}. Use t for continuous time.")
-        if steps is not None and learning_rate >= (limit := stability_limit(eigenvalues)):
-            raise ValueError(
-                f"Gradient descent diverges at learning_rate={learning_rate:g}: the largest stable rate here is "
-                f"{limit:.6g}. Lower it, or use continuous time t."
-            )
-        rate = learning_rate / eigenvalues.size(-1)
-        return cls(amounts.to(eigenvalues.device).reshape(-1), rate, steps is not None, amounts.dim() == 0)
+        return cls(amounts.to(device).reshape(-1), rate, steps is not None, amounts.dim() == 0)
 
     def each(self) -> list["Schedule"]:
         return [replace(self, amounts=amount) for amount in self.amounts.split(1)]

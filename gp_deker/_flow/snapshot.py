@@ -9,24 +9,26 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from gpytorch.kernels import InducingPointKernel, Kernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import ExactGP
-from linear_operator import to_dense
+from linear_operator import LinearOperator, to_dense, to_linear_operator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from .._checks import Train, check_finite
 from .._models import check_model, check_targets
+from .._solvers.conjugate_gradients import exceeds_cholesky_size
+from ..kernels._base import RecursiveKernel
 from ..kernels._network import NetworkKernel
 
 
-class _DenseKernel(torch.nn.Module):
+class _SelectedKernel(torch.nn.Module):
     """A kernel on inputs whose active columns are already selected."""
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
         self.kernel = kernel
 
-    def forward(self, x1: Tensor, x2: Tensor, **params: Any) -> Tensor:
-        return to_dense(self.kernel.forward(x1, x2, **params))
+    def forward(self, x1: Tensor, x2: Tensor, **params: Any) -> Tensor | LinearOperator:
+        return self.kernel.forward(x1, x2, **params)
 
 
 class Snapshot:
@@ -46,7 +48,7 @@ class Snapshot:
         self.residual = model.train_targets.double() - prior.mean.double()
         self.noise = _per_point(self.observation_noise(inputs) if noise is None else noise, self.features)
 
-        self._kernel = _DenseKernel(covariance.kernel)
+        self._kernel = _SelectedKernel(covariance.kernel)
         self._state = {
             name: tensor.to(torch.float64, copy=True)
             for name, tensor in chain(self._kernel.named_parameters(), self._kernel.named_buffers())
@@ -78,23 +80,38 @@ class Snapshot:
         return self._tangent_params == self._prior_params
 
     @property
+    def matrix_free(self) -> bool:
+        kernels = [module for module in self._kernel.modules() if isinstance(module, RecursiveKernel)]
+        unstored = any(kernel._is_matrix_free(self.features, self.features) for kernel in kernels)
+        return unstored and exceeds_cholesky_size(self.features.size(-2))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """All that the training covariances depend on."""
+        return self.features, self.noise, *self._state.values()
+
+    @property
     def needs_gradient(self) -> bool:
-        """Whether the training covariances depend on anything that autograd follows."""
-        tensors = (self.features, self.noise, *self._state.values())
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
 
     def prior(self, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor:
         """The covariance at initialisation."""
-        return torch.func.functional_call(self._kernel, self._state, (x1, x2), {"diag": diag, **self._prior_params})
+        return to_dense(self._evaluate(x1, x2, diag=diag, **self._prior_params))
 
     def tangent(self, x1: Tensor, x2: Tensor) -> Tensor:
         """The kernel that drives training."""
-        return torch.func.functional_call(self._kernel, self._state, (x1, x2), self._tangent_params)
+        return to_dense(self._evaluate(x1, x2, **self._tangent_params))
+
+    def training_operator(self, *, tangent: bool) -> LinearOperator:
+        """G̃ or K̃."""
+        params = self._tangent_params if tangent else self._prior_params
+        return to_linear_operator(self._evaluate(self.features, self.features, **params)) + DiagLinearOperator(
+            self.noise
+        )
 
     def fingerprint(self) -> list[Any]:
         """Everything that the training covariances depend on, as values to compare."""
-        tensors = (self.features, self.noise, *self._state.values())
-        return [*(tensor.detach() for tensor in tensors), self._settings, self._tangent_params]
+        return [*(tensor.detach() for tensor in self.tensors), self._settings, self._tangent_params]
 
     def read_test(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The prior mean at test inputs, and those inputs as the kernel sees them."""
@@ -117,6 +134,9 @@ class Snapshot:
         zeros = x.new_zeros(x.shape[:-1], dtype=self.dtype)
         noisy = self._model.likelihood(MultivariateNormal(zeros, DiagLinearOperator(zeros)), x)
         return noisy.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).double()
+
+    def _evaluate(self, x1: Tensor, x2: Tensor, **params: Any) -> Tensor | LinearOperator:
+        return torch.func.functional_call(self._kernel, self._state, (x1, x2), params)
 
     def _read_prior(self, x: Tensor) -> tuple[MultivariateNormal, LazyEvaluatedKernelTensor]:
         with settings.lazily_evaluate_kernels(True):

@@ -15,7 +15,8 @@ from torch import Tensor
 from .._checks import check_finite, is_finite
 from .._component import list_choices
 from .._engine import dense
-from .._engine.policy import Evaluation, choose_runner
+from .._engine.operator import MatrixFreeOperator
+from .._engine.policy import Evaluation, choose_runner, is_too_large_to_store
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point
 from .._recursions.layered import LayeredRecursion
 from ._deferred_error import DeferredError
@@ -46,6 +47,8 @@ class RecursiveKernel(ParameterizedKernel):
     is_stationary = False
 
     _depth: int | float
+    # The default also serves kernels that were pickled without it.
+    _matrix_free: bool | None = None
 
     @property
     def depth(self) -> int | float:
@@ -62,6 +65,17 @@ class RecursiveKernel(ParameterizedKernel):
         if value not in get_args(Evaluation):
             raise ValueError(f"Unknown evaluation={value!r}. {list_choices(value, get_args(Evaluation))}.")
         self._evaluation = value
+
+    @property
+    def matrix_free(self) -> bool | None:
+        """Whether the matrix is an operator that is never stored. ``None`` says so above an eighth of the memory."""
+        return self._matrix_free
+
+    @matrix_free.setter
+    def matrix_free(self, value: bool | None) -> None:
+        if value is not None and not isinstance(value, bool):
+            raise ValueError(f"Unknown matrix_free={value!r}. Choose from True, False or None, which goes by size.")
+        self._matrix_free = value
 
     def _recursion(self, **params: Any) -> LayeredRecursion:
         raise NotImplementedError
@@ -106,7 +120,7 @@ class RecursiveKernel(ParameterizedKernel):
 
     def _evaluate(
         self, recursion: LayeredRecursion, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool
-    ) -> Tensor:
+    ) -> Tensor | LinearOperator:
         x1, x2, hyperparameters = self._prepare(x1, x2)
         if diag and x1.size(-2) != x2.size(-2):
             raise ValueError(
@@ -122,9 +136,17 @@ class RecursiveKernel(ParameterizedKernel):
 
         left = recursion.rows(x1, hyperparameters)
         right = left if _interchangeable(x1, x2) else recursion.rows(x2, hyperparameters)
-        evaluate = dense.paired if diag else dense.matrix
-        result = evaluate(recursion, left, right, functools.partial(choose_runner, self.evaluation))
-        if not torch.jit.is_tracing() and not is_finite(result):
+        runner = functools.partial(choose_runner, self.evaluation)
+        if diag or torch.jit.is_tracing() or not self._is_matrix_free(left[0][0], right[0][0]):
+            result = (dense.paired if diag else dense.matrix)(recursion, left, right, runner)
+            bounds = [result]
+        else:
+            result = MatrixFreeOperator.between(recursion, left, right, runner)
+            with torch.no_grad():
+                # No entry exceeds the largest variance.
+                sides = [left] if left is right else [left, right]
+                bounds = [dense.paired(recursion, side, side, runner) for side in sides]
+        if not torch.jit.is_tracing() and not all(map(is_finite, bounds)):
             values = ", ".join(f"{name}={value.detach().max():.3g}" for name, value in hyperparameters.items())
             raise NanError(
                 f"{type(self).__name__} overflowed {result.dtype} at depth={self.depth} with {values} and inputs up "
@@ -132,6 +154,12 @@ class RecursiveKernel(ParameterizedKernel):
                 "depth or the variances, or use float64."
             )
         return result
+
+    def _is_matrix_free(self, left: Tensor, right: Tensor) -> bool:
+        if self.matrix_free is not None:
+            return self.matrix_free
+        batch = max(left.shape[:-2].numel(), right.shape[:-2].numel())
+        return is_too_large_to_store(batch, left.size(-2), right.size(-2), left)
 
     def _prepare(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Checked inputs and hyperparameters, all in the widest of their dtypes."""

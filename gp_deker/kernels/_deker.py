@@ -46,6 +46,7 @@ class DEKERKernel(RecursiveKernel):
     :param batch_shape: The shape of a batch of kernels with separate hyperparameters.
     :param active_dims: The columns to use.
     :param evaluation: ``"auto"``, ``"eager"`` or ``"compiled"``.
+    :param matrix_free: Whether to recompute the matrix for every product and never store it. ``None`` goes by size.
     :param priors_and_constraints: ``<name>_prior`` and ``<name>_constraint`` for any of the five learnable names.
 
     Example::
@@ -73,6 +74,7 @@ class DEKERKernel(RecursiveKernel):
         batch_shape: torch.Size | None = None,
         active_dims: tuple[int, ...] | None = None,
         evaluation: Evaluation = "auto",
+        matrix_free: bool | None = None,
         **priors_and_constraints: Any,
     ) -> None:
         if isinstance(family, Activation):
@@ -81,7 +83,7 @@ class DEKERKernel(RecursiveKernel):
         self._family = resolve("family", family, families.Family, families._NAMED)
         self._data_map = resolve("data_map", data_map, data_maps.DataMap, data_maps._NAMED)
         self._min_regularization = self._family.min_regularization
-        self.evaluation = evaluation
+        self.evaluation, self.matrix_free = evaluation, matrix_free
 
         used = self._data_map.hyperparameters
         if "data_mean" not in used and data_mean is not None and not type(self).data_mean.is_removed_by(data_mean):

@@ -40,12 +40,13 @@ class NetworkKernel(RecursiveKernel):
         batch_shape: torch.Size | None = None,
         active_dims: tuple[int, ...] | None = None,
         evaluation: Evaluation = "auto",
+        matrix_free: bool | None = None,
         **priors_and_constraints: Any,
     ) -> None:
         depth, activation = check_depth(depth), as_activation(activation)
         residual = check_number("residual", residual, allow_zero=True)
         self._depth, self._activation, self._residual = depth, activation, residual
-        self.evaluation = evaluation
+        self.evaluation, self.matrix_free = evaluation, matrix_free
 
         defaults = {"lengthscale": 1.0, "bias_variance": default_bias_variance(activation, depth)}
         solvable = {}
@@ -141,6 +142,7 @@ class NNGPKernel(NetworkKernel):
     :param batch_shape: The shape of a batch of kernels with separate hyperparameters.
     :param active_dims: The columns to use.
     :param evaluation: ``"auto"``, ``"eager"`` or ``"compiled"``.
+    :param matrix_free: Whether to recompute the matrix for every product and never store it. ``None`` goes by size.
     :param priors_and_constraints: ``<name>_prior`` and ``<name>_constraint`` for any of the four learnable names.
 
     Example::

@@ -9,6 +9,15 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, RootLinearOperator
 from torch import Tensor
 
+_CHUNK_ENTRIES = 2**22
+# An iterative solve pays for the whole kernel matrix at each step, however few its columns.
+_SMALLEST_CHUNK = 64
+
+
+def chunk_size(entries_for_each: int) -> int:
+    """How many test points to take at a time, if each has this many entries of a test x train matrix."""
+    return max(_SMALLEST_CHUNK, _CHUNK_ENTRIES // entries_for_each)
+
 
 class Moments:
     """Computes the variances or the whole covariance when first asked, in the grad mode of its creation."""
