@@ -9,7 +9,6 @@ import torch
 from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, RootLinearOperator, SumLinearOperator
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .._first_order import first_order
 from .._recursions.interface import Recursion, RowTerms, Tensors, regroup
@@ -18,8 +17,8 @@ from .policy import RunnerChoice
 from .products import bilinear_gradients, multiply
 from .tiles import Tiling, tile_budget
 
-# Scattered entries are computed from this many gathered numbers at a time.
-_GATHER_BUDGET = 2**22
+# An entry by itself needs its own copy of two rows' terms, and costs about this many entries of a block.
+_PAIRED_COST = 16
 
 
 @dataclass(frozen=True)
@@ -96,17 +95,14 @@ class MatrixFreeOperator(LinearOperator):
         return self._paired(self._left, self._right) * self._scale[..., 0]
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
-        def entries(rows: Tensor, columns: Tensor, *batch: Tensor) -> Tensor:
-            left, right = [t[(*batch, rows)] for t in self._left], [t[(*batch, columns)] for t in self._right]
-            return self._paired(left, right) * self._scale[(*batch, 0, 0)]
-
-        indices = torch.broadcast_tensors(row_index, col_index, *batch_indices)
-        size = max(1, _GATHER_BUDGET // sum(term.size(-1) for term in self._left))
-        chunks = list(zip(*(index.flatten().split(size) for index in indices), strict=True))
-        if len(chunks) == 1:
-            return entries(*chunks[0]).view(indices[0].shape)
-        parts = [checkpoint(entries, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
-        return torch.cat(parts).view(indices[0].shape)
+        (rows, row_places), (columns, column_places) = (i.unique(return_inverse=True) for i in (row_index, col_index))
+        *batch, row_index, col_index = torch.broadcast_tensors(*batch_indices, row_index, col_index)
+        if self.batch_shape.numel() * len(rows) * len(columns) <= _PAIRED_COST * row_index.numel():
+            # Pivoted Cholesky asks for whole rows and columns, entry by entry.
+            block = self._getitem(rows, columns, *[slice(None)] * len(batch)).to_dense()
+            return block[(*batch, row_places, column_places)]
+        left, right = [t[(*batch, row_index)] for t in self._left], [t[(*batch, col_index)] for t in self._right]
+        return self._paired(left, right) * self._scale[(*batch, 0, 0)]
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
         terms = [term[(*batch_indices, row_index)] for term in self._left]
