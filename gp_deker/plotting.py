@@ -1,14 +1,15 @@
-"""Pictures of training dynamics. They need matplotlib: install the ``plot`` extra."""
+"""Pictures of training dynamics and of calibration. They need matplotlib: install the ``plot`` extra."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ._flow import GradientFlow
+from .metrics import Prediction, coverage
 
 try:
     from matplotlib import pyplot
@@ -16,7 +17,7 @@ try:
 except ImportError as error:
     raise ImportError("gp_deker.plotting needs matplotlib. Install it with `pip install matplotlib`.") from error
 
-__all__ = ["plot_bands", "plot_losses"]
+__all__ = ["plot_bands", "plot_losses", "plot_reliability"]
 
 
 def plot_bands(
@@ -91,6 +92,27 @@ def plot_losses(
         ax.plot(amounts, _array(losses).reshape(len(amounts), -1).mean(-1), label=name)
     ax.set(xscale="log", yscale="log", xlabel="steps" if t is None else "training time t", ylabel="expected loss")
     ax.legend()
+    return ax
+
+
+def plot_reliability(
+    prediction: Prediction, y: ArrayLike | Tensor, *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """Draw the share of ``y`` that central intervals cover against their level. Below the diagonal is overconfident.
+
+    :param prediction: A distribution with the observation noise, or ``(mean, std)``. Batches are pooled.
+    :param ax: The axes of an earlier call, to compare several predictions.
+    """
+    levels = np.linspace(0.01, 0.99, 99)
+    covered = _array(torch.as_tensor(coverage(prediction, y, levels.tolist()))).reshape(len(levels), -1).mean(-1)
+    if ax is None:
+        ax = pyplot.subplots(figsize=(4, 4), layout="constrained")[1]
+    if not ax.lines:
+        ax.plot([0, 1], [0, 1], color="0.6", linestyle="--", linewidth=1)
+    ax.plot(levels, covered, label=label)
+    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="level of the interval", ylabel="share of targets covered")
+    if label is not None:
+        ax.legend()
     return ax
 
 

@@ -1,6 +1,5 @@
 """Fitting an exact GP by marginal likelihood."""
 
-import contextlib
 import math
 import warnings
 from dataclasses import dataclass
@@ -11,11 +10,10 @@ from sklearn.exceptions import ConvergenceWarning
 
 from .._checks import check_count
 from .._models import check_model
-from .coordinates import Vector
-from .likelihood import NUMERICAL_FAILURES, evidence
-from .optimize import Optimizer, searching
+from .likelihood import evidence
+from .optimize import Optimizer
 from .search import THOROUGH
-from .start import scale_to_data, target_variance
+from .start import target_variance
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitRes
     model.train()
     try:
         optimizer = Optimizer(model, max_iter, progress)
-        search = optimizer.run(_starts(model, optimizer), THOROUGH)
+        search = optimizer.run(optimizer.starts(), THOROUGH)
         with torch.no_grad():
             final = evidence(model, optimizer.density)
             collapsed = _calls_everything_noise(model, final.data.item())
@@ -74,18 +72,6 @@ def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitRes
             stacklevel=2,
         )
     return FitResult(search.converged, len(search.history), final.with_priors.item(), optimizer.density.standard_error)
-
-
-def _starts(model: ExactGP, optimizer: Optimizer) -> list[Vector]:
-    """A start scaled to the data, if there is one, and the model's own."""
-    starts = [optimizer.coordinates.read()]
-    try:
-        with searching(model), contextlib.suppress(*NUMERICAL_FAILURES):
-            scale_to_data(model)
-            starts.insert(0, optimizer.coordinates.read())
-    finally:
-        optimizer.restore()
-    return starts
 
 
 def _calls_everything_noise(model: ExactGP, log_likelihood: float) -> bool:

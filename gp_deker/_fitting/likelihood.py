@@ -45,12 +45,12 @@ def evidence(model: ExactGP, density: Density | None = None) -> Evidence:
     for name, module, hyperprior, closure, _ in model.named_priors():
         # Outside its support a prior raises or gives -inf, depending on torch's validation setting.
         try:
-            density = hyperprior.log_prob(closure(module)).sum()
+            log_prior = hyperprior.log_prob(closure(module)).sum()
         except ValueError:
-            density = torch.tensor(-math.inf)
-        if not density.isfinite():
+            log_prior = torch.tensor(-math.inf)
+        if not log_prior.isfinite():
             raise NanError(f"The parameter lies outside the support of {name}.")
-        total = total + density
+        total = total + log_prior
     if not total.isfinite():
         raise NanError(f"The log marginal likelihood is {total.item()}.")
     return Evidence(data, total)

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from .coordinates import Coordinates, Vector
 from .likelihood import NUMERICAL_FAILURES, evidence
 from .search import NOISY, Patience, Search
-from .start import target_variance
+from .start import scale_to_data, target_variance
 from .stochastic import LogDensity
 
 
@@ -30,9 +30,20 @@ class Optimizer:
         self._points = model.train_targets.numel()
         scale = math.sqrt(target_variance(model.train_targets.double().flatten()))
         self._log_scale = math.log(scale)
-        self.coordinates, self.density = Coordinates(model, scale), LogDensity()
-        self._originals = [parameter.detach().clone() for parameter in self.coordinates.parameters]
+        self._coordinates, self.density = Coordinates(model, scale), LogDensity()
+        self._originals = [parameter.detach().clone() for parameter in self._coordinates.parameters]
         self._failure: Exception | str = "Its gradient is not finite."
+
+    def starts(self) -> list[Vector]:
+        """A start scaled to the data, if there is one, and the model's own."""
+        starts = [self._coordinates.read()]
+        try:
+            with _searching(self._model), contextlib.suppress(*NUMERICAL_FAILURES):
+                scale_to_data(self._model)
+                starts.insert(0, self._coordinates.read())
+        finally:
+            self._restore()
+        return starts
 
     def run(self, starts: list[Vector], patience: Patience) -> Search:
         """Search from the first start in full. Each later one has to keep up with the one before."""
@@ -46,11 +57,11 @@ class Optimizer:
         if not self.density.approximate:
             return best
         self.density.on_subset = False
-        self._originals = [parameter.detach().clone() for parameter in self.coordinates.parameters]
+        self._originals = [parameter.detach().clone() for parameter in self._coordinates.parameters]
         return self._compete([self._search_from(best.position, NOISY)])
 
     def _search_from(self, start: Vector, patience: Patience) -> Search:
-        bounds = Bounds(self.coordinates.lower, self.coordinates.upper)
+        bounds = Bounds(self._coordinates.lower, self._coordinates.upper)
         return Search(self._objective, start, bounds, self._points, patience)
 
     def _compete(self, searches: list[Search]) -> Search:
@@ -62,7 +73,7 @@ class Optimizer:
             bar.update()
 
         try:
-            with tqdm(desc="fit", disable=not self._progress) as bar, searching(self._model):
+            with tqdm(desc="fit", disable=not self._progress) as bar, _searching(self._model):
                 for search in searches:
                     search.run(0, None, show)
                 for search, rival in zip(searches, [None, *searches], strict=False):
@@ -70,22 +81,22 @@ class Optimizer:
         finally:
             best = min(reversed(searches), key=lambda search: search.loss)
             if best.loss < math.inf:
-                self.coordinates.write(best.position)
+                self._coordinates.write(best.position)
             else:
-                self.restore()
+                self._restore()
         return best
 
-    def restore(self) -> None:
-        for parameter, original in zip(self.coordinates.parameters, self._originals, strict=True):
+    def _restore(self) -> None:
+        for parameter, original in zip(self._coordinates.parameters, self._originals, strict=True):
             parameter.data.copy_(original)
 
     def _objective(self, position: Vector) -> tuple[float, Vector] | None:
-        self.coordinates.write(position)
+        self._coordinates.write(position)
         try:
             loss = -evidence(self._model, self.density).with_priors / self._points
             if not self.density.converged:
                 return None
-            gradient = self.coordinates.gradient(loss, position) if position.size else position
+            gradient = self._coordinates.gradient(loss, position) if position.size else position
         except NUMERICAL_FAILURES as failure:
             self._failure = failure.with_traceback(None)
             return None
@@ -93,7 +104,7 @@ class Optimizer:
 
 
 @contextlib.contextmanager
-def searching(model: ExactGP) -> Iterator[None]:
+def _searching(model: ExactGP) -> Iterator[None]:
     """The setting in which trial points are evaluated."""
     saved = [(module, module.active_dims) for module in model.modules() if isinstance(module, Kernel)]
     scipy_blas = ThreadpoolController().select(prefix="libscipy_openblas")

@@ -40,7 +40,7 @@ def scale_to_data(model: ExactGP) -> None:
     covariance = prior.lazy_covariance_matrix
     if not isinstance(covariance, LazyEvaluatedKernelTensor):
         return
-    for kernel, x in _with_inputs(covariance.kernel, covariance.x1):
+    for kernel, x in with_inputs(covariance.kernel, covariance.x1):
         if kernel.has_lengthscale:
             _set(kernel, "lengthscale", _lengthscale(kernel, x))
 
@@ -55,13 +55,13 @@ def _children(module: torch.nn.Module) -> Iterator[Kernel]:
         yield from [child] if isinstance(child, Kernel) else _children(child)
 
 
-def _with_inputs(kernel: Kernel, x: Tensor) -> Iterator[tuple[Kernel, Tensor]]:
+def with_inputs(kernel: Kernel, x: Tensor) -> Iterator[tuple[Kernel, Tensor]]:
     """The kernel and all inside it, each with the columns that it sees."""
     yield kernel, x
     for child in _children(kernel):
         # A ScaleKernel has already applied the active_dims of its base kernel.
         selects = child.active_dims is not None and not isinstance(kernel, ScaleKernel)
-        yield from _with_inputs(child, x.index_select(-1, child.active_dims) if selects else x)
+        yield from with_inputs(child, x.index_select(-1, child.active_dims) if selects else x)
 
 
 def _lengthscale(kernel: Kernel, x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from .._solvers.lazy_covariance import LazyCovariance, Moments
 from .dynamics import Dynamics, Projection
 from .eigenbasis import Decomposition, EigenDynamics
 from .krylov import KrylovDynamics
-from .schedule import Amount, Schedule
+from .schedule import Amount, Schedule, stability_limit
 from .snapshot import Snapshot
 
 
@@ -63,7 +63,8 @@ class GradientFlow:
     def max_learning_rate(self) -> float:
         """``2n/λmax``: gradient descent is stable below this learning rate. Continuous time has no limit."""
         with torch.no_grad():
-            return _stability_limit(self._dynamics())
+            dynamics = self._dynamics()
+            return stability_limit(dynamics.points, dynamics.eigenvalue_range[1])
 
     @property
     def error_estimate(self) -> float:
@@ -170,13 +171,8 @@ class GradientFlow:
         return dynamics
 
     def _schedule(self, dynamics: Dynamics, t: Amount | None, steps: Amount | None) -> Schedule:
-        schedule = Schedule.parse(t, steps, self.learning_rate / dynamics.points, dynamics.snapshot.features.device)
-        if schedule.discrete and self.learning_rate >= (limit := _stability_limit(dynamics)):
-            raise ValueError(
-                f"Gradient descent diverges at learning_rate={self.learning_rate:g}: the largest stable rate here is "
-                f"{limit:.6g}. Lower it, or use continuous time t."
-            )
-        return schedule
+        rows = dynamics.snapshot.features
+        return Schedule.parse(t, steps, self.learning_rate, rows, lambda: dynamics.eigenvalue_range[1])
 
     def _check_held_out(self, x: Tensor, y: Tensor) -> None:
         if not isinstance(y, Tensor):
@@ -184,11 +180,6 @@ class GradientFlow:
         check_finite("y", y)
         prior_mean, _ = Snapshot(self._model, self._train, self._noise).read_test(x)
         check_targets("y", y, prior_mean.shape, event_rank=1)
-
-
-def _stability_limit(dynamics: Dynamics) -> float:
-    largest = dynamics.eigenvalue_range[1]
-    return 2 * dynamics.points / largest if largest else math.inf
 
 
 def _check_noise(noise: float | Tensor | None) -> Tensor | None:

@@ -106,7 +106,8 @@ class _Response(torch.autograd.Function):
         dynamics, schedule, tolerance = ctx.arguments
         with torch.no_grad():
             pairs = zip(gradient, schedule.each(), strict=True)
-            return None, sum(dynamics._converge(part, amount, tolerance)[0] for part, amount in pairs), None, None
+            parts = [dynamics._converge(part, amount, tolerance) for part, amount in pairs]
+        return None, torch.cat(parts).sum(0), None, None
 
 
 class _NoGradient(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Amounts of training, as times of gradient flow or as steps of gradient descent."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -8,6 +9,11 @@ import torch
 from torch import Tensor
 
 Amount = float | Tensor
+
+
+def stability_limit(points: int, largest_eigenvalue: float) -> float:
+    """The learning rate at which gradient descent begins to diverge."""
+    return 2 * points / largest_eigenvalue if largest_eigenvalue else math.inf
 
 
 @dataclass(frozen=True)
@@ -21,8 +27,15 @@ class Schedule:
     scalar: bool = False
 
     @classmethod
-    def parse(cls, t: Amount | None, steps: Amount | None, rate: float, device: torch.device) -> "Schedule":
-        """Check a user's ``t`` or ``steps``."""
+    def parse(
+        cls,
+        t: Amount | None,
+        steps: Amount | None,
+        learning_rate: float,
+        rows: Tensor,
+        largest_eigenvalue: Callable[[], float],
+    ) -> "Schedule":
+        """Check a user's ``t`` or ``steps`` for training on ``... x n x k`` rows. Only steps need the eigenvalue."""
         if (t is None) == (steps is None):
             raise ValueError("Pass either t, a time of gradient flow, or steps, a number of gradient descent steps.")
         name, value = ("t", t) if steps is None else ("steps", steps)
@@ -36,7 +49,13 @@ class Schedule:
             raise ValueError(f"{name} cannot be negative or NaN; got {name}={value}. Use 0 to math.inf.")
         if steps is not None and (amounts != amounts.round()).any():
             raise ValueError(f"steps must be whole numbers; got steps={value}. Use t for continuous time.")
-        return cls(amounts.to(device).reshape(-1), rate, steps is not None, amounts.dim() == 0)
+        points = rows.size(-2)
+        if steps is not None and learning_rate >= (limit := stability_limit(points, largest_eigenvalue())):
+            raise ValueError(
+                f"Gradient descent diverges at learning_rate={learning_rate:g}: the largest stable rate here is "
+                f"{limit:.6g}. Lower it, or use continuous time t."
+            )
+        return cls(amounts.to(rows.device).reshape(-1), learning_rate / points, steps is not None, amounts.dim() == 0)
 
     def each(self) -> list["Schedule"]:
         return [replace(self, amounts=amount) for amount in self.amounts.split(1)]

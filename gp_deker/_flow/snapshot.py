@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from gpytorch.kernels import InducingPointKernel, Kernel, ScaleKernel
+from gpytorch.kernels import InducingPointKernel, Kernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import ExactGP
 from linear_operator import LinearOperator, to_dense, to_linear_operator
@@ -16,7 +16,7 @@ from torch import Tensor
 from .._checks import Train, check_finite
 from .._models import check_model, check_targets
 from .._solvers.conjugate_gradients import exceeds_cholesky_size
-from ..kernels._base import RecursiveKernel
+from ..kernels._base import own_kernels, unscaled
 from ..kernels._network import NetworkKernel
 
 
@@ -61,9 +61,7 @@ class Snapshot:
             if isinstance(value, int | float) and name != "training"
         ] + [repr(self._kernel)]
 
-        network = covariance.kernel
-        while isinstance(network, ScaleKernel):
-            network = network.base_kernel
+        network = unscaled(covariance.kernel)
         self._prior_params: dict[str, str] = {}
         self._tangent_params: dict[str, str] = {}
         if isinstance(network, NetworkKernel):
@@ -81,8 +79,7 @@ class Snapshot:
 
     @property
     def matrix_free(self) -> bool:
-        kernels = [module for module in self._kernel.modules() if isinstance(module, RecursiveKernel)]
-        unstored = any(kernel._is_matrix_free(self.features, self.features) for kernel in kernels)
+        unstored = any(kernel._is_matrix_free(self.features, self.features) for kernel in own_kernels(self._kernel))
         return unstored and exceeds_cholesky_size(self.features.size(-2))
 
     @property

@@ -56,7 +56,8 @@ class ConjugateGradients:
         noise = noise.diagonal(dim1=-2, dim2=-1)
         #: σ, as ``... x 1``.
         self.deviation = noise.amin(-1, keepdim=True).sqrt()
-        self.low_rank = pivoted_cholesky(signal, _rank(signal) if pivots is None else len(pivots), pivots)
+        rank = preconditioner_rank(signal.size(-1), signal.batch_shape.numel(), signal.device)
+        self.low_rank = pivoted_cholesky(signal, rank if pivots is None else len(pivots), pivots)
         self.diagonal = noise + self.low_rank.leftover
         self.preconditioner = LowRankRootAddedDiagLinearOperator(
             LowRankRootLinearOperator(self.low_rank.factor), DiagLinearOperator(self.diagonal)
@@ -150,10 +151,10 @@ class _Implicit(torch.autograd.Function):
         return None, None, ctx.solver._solve(gradient, aim, follow_covariance=False)
 
 
-def _rank(signal: LinearOperator) -> int:
-    size, chosen = signal.size(-1), settings.max_preconditioner_size.value()
+def preconditioner_rank(size: int, batch: int, device: torch.device) -> int:
+    chosen = settings.max_preconditioner_size.value()
     if chosen != _DEFAULT_PRECONDITIONER_SIZE:
         return max(1, min(chosen, size))
-    # The factor and its copies take a few times an eighth of this.
-    affordable = total_bytes(signal.device) // (128 * size * signal.batch_shape.numel())
+    # The float64 factor takes at most a sixteenth of the memory.
+    affordable = total_bytes(device) // (16 * 8 * size * batch)
     return max(1, min(size // 16, _MAX_RANK, affordable))

@@ -52,7 +52,8 @@ def block_lanczos(matrix: LinearOperator, rows: Tensor) -> Iterator[Ritz]:
             basis[..., start:stop, :] = _orthonormalize(block[..., : stop - start, :], basis[..., :start, :], random)
             block = (matrix @ basis[..., start:stop, :].mT).mT
             projected[..., start:stop, :stop] = block @ basis[..., :stop, :].mT
-        yield Ritz(*torch.linalg.eigh(projected), basis)
+        values, vectors = torch.linalg.eigh(projected)
+        yield Ritz(values, vectors, basis)
 
 
 def _orthonormalize(block: Tensor, basis: Tensor, random: Tensor) -> Tensor:

@@ -39,14 +39,16 @@ def pivoted_cholesky(matrix: LinearOperator, rank: int, pivots: Tensor | None = 
             block.copy_(urgency.index_fill(0, chosen[:start], -1.0).topk(len(block)).indices)
         known = factor[..., :start]
         columns = matrix[..., block].to_dense().double() - known @ known[..., block, :].mT
-        root = jittered_cholesky(columns[..., block, :], typical * torch.finfo(matrix.dtype).eps ** 0.7)
+        root = _jittered_cholesky(columns[..., block, :], typical * torch.finfo(matrix.dtype).eps ** 0.7)
         new = torch.linalg.solve_triangular(root.mT, columns, upper=True, left=False)
+        # The pivots' rows then hold the Cholesky factor of their own block, jitter included.
+        new[..., block, :] = root
         factor[..., start : start + step] = new
         leftover.sub_(new.square().sum(-1)).clamp_min_(0)
     return LowRank(factor, leftover, chosen)
 
 
-def jittered_cholesky(matrix: Tensor, jitter: Tensor) -> Tensor:
+def _jittered_cholesky(matrix: Tensor, jitter: Tensor) -> Tensor:
     """The factor of a matrix that repeated rows may make singular. An approximation can afford the jitter."""
     for growth in (1, 1e2, 1e4):
         root, failed = torch.linalg.cholesky_ex(matrix + (growth * jitter).expand(matrix.shape[:-1]).diag_embed())

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 import torch
 from gpytorch import settings
+from gpytorch.kernels import Kernel, ScaleKernel
 from linear_operator import LinearOperator
 from linear_operator.utils.errors import NanError
 from torch import Tensor
@@ -206,6 +207,16 @@ class RecursiveKernel(ParameterizedKernel):
         check_finite("x1", x1)
         if x2 is not x1:
             check_finite("x2", x2)
+
+
+def unscaled(kernel: Kernel) -> Kernel:
+    """The kernel inside any number of ``ScaleKernel``s."""
+    return unscaled(kernel.base_kernel) if isinstance(kernel, ScaleKernel) else kernel
+
+
+def own_kernels(module: torch.nn.Module) -> list[RecursiveKernel]:
+    """This package's kernels, wherever they are in a module."""
+    return [each for each in module.modules() if isinstance(each, RecursiveKernel)]
 
 
 def _interchangeable(x1: Tensor, x2: Tensor) -> bool:

@@ -1,0 +1,55 @@
+"""Which way to predict for a number of rows, and whether it fits in memory."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import torch
+from gpytorch.kernels import Kernel
+
+from .._component import list_choices
+from .._engine.operator import is_matrix_free
+from .._memory import require_memory, total_bytes
+from .._solvers.conjugate_gradients import preconditioner_rank
+from ..kernels._base import own_kernels
+
+Route = Literal["auto", "exact", "matrix_free", "sparse"]
+
+# Beyond this a Cholesky factorisation and its inverse take minutes on a CPU, however much memory it has.
+_MAX_EXACT_ROWS_ON_A_CPU = 20_000
+_SPARSE = "route='sparse', which approximates, or route='matrix_free', which is exact and far slower"
+
+
+def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: int, device: torch.device) -> Route:
+    """Resolve ``"auto"``, and refuse a route that cannot work before any time is spent on it."""
+    if route not in get_args(Route):
+        raise ValueError(f"Unknown route={route!r}. {list_choices(route, get_args(Route))}.")
+    count, inducing = len(kernels), min(inducing, rows)
+    numbers = {
+        "exact": (count + 2) * rows**2,
+        "sparse": 1.5 * rows * inducing + (2 * count + 2) * inducing**2,
+        "matrix_free": rows * ((count + 2) * preconditioner_rank(rows, 1, device) + 1000),
+    }
+    if route == "auto":
+        affordable = 8 * numbers["exact"] <= total_bytes(device) / 3
+        quick = device.type != "cpu" or rows <= _MAX_EXACT_ROWS_ON_A_CPU
+        route = "exact" if (affordable and quick) or rows == inducing else "sparse"
+        if all(any(part.matrix_free for part in own_kernels(kernel)) for kernel in kernels):
+            route = "matrix_free"
+
+    remedy = {"exact": f"Use {_SPARSE}.", "sparse": "Lower num_inducing.", "matrix_free": "Use route='sparse'."}[route]
+    require_memory(8 * numbers[route], device, f"route={route!r} with {rows} rows and {count} kernel(s)", remedy)
+    return route
+
+
+def check_matrix_free(kernel: Kernel, x: torch.Tensor) -> None:
+    set_matrix_free(kernel, True)
+    if not is_matrix_free(kernel(x[:2]).evaluate_kernel()):
+        raise ValueError(
+            f"route='matrix_free' needs an NNGPKernel, NTKernel or DEKERKernel, or a sum with one; got a "
+            f"{type(kernel.base_kernel).__name__}. Use route='sparse'."
+        )
+
+
+def set_matrix_free(kernel: Kernel, value: bool | None) -> None:
+    for part in own_kernels(kernel):
+        part.matrix_free = value

@@ -1,0 +1,93 @@
+"""Scores of Gaussian predictions, point by point.
+
+Each takes the targets and either a GPyTorch distribution, noise included, or the ``(mean, std)`` that
+``predict(X, return_std=True)`` returns. It averages over the points and keeps any batch dimensions. The result is a
+tensor for a distribution, and otherwise a float or an array.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.metrics import mean_standardized_log_loss
+from linear_operator.operators import DiagLinearOperator
+from numpy.typing import ArrayLike
+from scipy.stats import norm
+from torch import Tensor
+
+from ._checks import check_finite
+from ._models import check_targets
+
+__all__ = ["coverage", "crps", "log_likelihood"]
+
+Prediction: TypeAlias = MultivariateNormal | tuple[ArrayLike, ArrayLike]
+
+
+def log_likelihood(prediction: Prediction, y: ArrayLike | Tensor) -> Any:
+    """The mean log density of the targets. Higher is better."""
+    mean, std, targets = _read(prediction, y)
+    # GPyTorch would floor the variances of a distribution in small units.
+    unit = MultivariateNormal(torch.zeros_like(mean), DiagLinearOperator(torch.ones_like(mean)))
+    return _like(prediction, -mean_standardized_log_loss(unit, (targets - mean) / std) - std.log().mean(-1))
+
+
+def crps(prediction: Prediction, y: ArrayLike | Tensor) -> Any:
+    """The mean continuous ranked probability score, in the targets' units. Lower is better."""
+    mean, std, targets = _read(prediction, y)
+    z = (targets - mean) / std
+    scores = z * torch.erf(z / math.sqrt(2)) + (math.sqrt(2) * torch.exp(-z.square() / 2) - 1) / math.sqrt(math.pi)
+    return _like(prediction, (std * scores).mean(-1))
+
+
+def coverage(prediction: Prediction, y: ArrayLike | Tensor, level: float | Sequence[float] = 0.95) -> Any:
+    """The share of targets inside the central interval of each level. Several levels become the first dimension."""
+    # GPyTorch's `quantile_coverage_error` drops the sign, which tells too wide from too narrow.
+    mean, std, targets = _read(prediction, y)
+    distance = ((targets - mean) / std).abs()
+    reach = torch.as_tensor(_half_width(level)).to(distance)
+    inside = distance <= reach.view(*reach.shape, *[1] * distance.dim())
+    return _like(prediction, inside.to(distance.dtype).mean(-1))
+
+
+def _half_width(level: float | Sequence[float]) -> Any:
+    levels = np.asarray(level, dtype=np.float64)
+    if not ((levels > 0) & (levels < 1)).all():
+        raise ValueError(f"level must lie between 0 and 1; got level={level}. For 95%, pass 0.95.")
+    return norm.ppf((1 + levels) / 2)
+
+
+def _read(prediction: Prediction, y: ArrayLike | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Means, deviations and targets, with the points last."""
+    if isinstance(prediction, MultivariateNormal):
+        mean, variance = prediction.mean, prediction.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
+        multitask = isinstance(prediction, MultitaskMultivariateNormal)
+        std = prediction.stddev if multitask else variance.expand_as(mean).sqrt()
+    elif isinstance(prediction, tuple | list) and len(prediction) == 2:
+        (mean, std), multitask = map(_tensor, prediction), False
+    else:
+        raise TypeError(
+            f"prediction must be a MultivariateNormal or (mean, std); got a {type(prediction).__name__}. Use "
+            "predict(X, return_std=True)."
+        )
+    targets = _tensor(y).to(mean)
+    if mean.shape != std.shape or not mean.dim() or not mean.numel():
+        raise ValueError(
+            f"mean and std have shapes {tuple(mean.shape)} and {tuple(std.shape)}. Pass one of each a point."
+        )
+    check_targets("y", targets, mean.shape, event_rank=1 + multitask)
+    for name, values in (("y", targets), ("mean", mean), ("std", std)):
+        check_finite(name, values)
+    if not (std > 0).all():
+        raise ValueError(f"std must be positive, but goes down to {std.min():g}. Include the observation noise.")
+    return (mean.mT, std.mT, targets.mT) if multitask else (mean, std, targets)
+
+
+def _tensor(values: ArrayLike | Tensor) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.tensor(np.array(values, dtype=np.float64))
+
+
+def _like(prediction: Prediction, score: Tensor) -> Any:
+    return score if isinstance(prediction, MultivariateNormal) else score.detach().cpu().numpy()[()]
