@@ -1,12 +1,13 @@
 """Reading from a kernel what its finite counterpart needs."""
 
+import math
 from typing import TypeVar
 
 import torch
 from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor
 
-from .._checks import check_finite
+from .._checks import check_count, check_finite
 
 Base = TypeVar("Base")
 
@@ -21,6 +22,13 @@ def unwrap(kernel: Kernel, expected: type[Base], expected_name: str) -> tuple[Ba
     if not isinstance(kernel, expected):
         raise TypeError(f"kernel must be {expected_name}, bare or in a ScaleKernel; got a {type(kernel).__name__}.")
     return kernel, output_std
+
+
+def finite_depth(kernel_depth: int | float, name: str, override: int | None, unit: str) -> int:
+    """The argument called ``name`` if it was given, or else the kernel's depth."""
+    if override is None and kernel_depth == math.inf:
+        raise ValueError(f"The kernel has depth=math.inf. Pass {name}=... to say how many {unit} stand in for it.")
+    return check_count(name, kernel_depth if override is None else override, minimum=0)
 
 
 def check_rows(name: str, x: Tensor) -> None:

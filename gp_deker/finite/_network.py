@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._checks import Train, check_count, check_train
 from ..kernels._network import NetworkKernel
-from ._description import InputScaling, unwrap
+from ._description import InputScaling, finite_depth, unwrap
 
 
 class LayerTrace(NamedTuple):
@@ -44,9 +44,7 @@ class Network(torch.nn.Module):
     ) -> None:
         super().__init__()
         base, self.output_std = unwrap(kernel, NetworkKernel, "an NNGPKernel or an NTKernel")
-        if depth is None and base.depth == math.inf:
-            raise ValueError("The kernel has depth=math.inf. Pass depth=... to say how many layers stand in for it.")
-        depth = check_count("depth", base.depth if depth is None else depth, minimum=0)
+        depth = finite_depth(base.depth, "depth", depth, "layers")
         width = check_count("width", width)
         self.scaling = InputScaling(kernel, base, check_count("in_features", in_features))
         self.activation, self.residual = base.activation, base.residual

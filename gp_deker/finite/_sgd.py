@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._checks import check_count, check_finite, is_finite
 from ..kernels import DEKERKernel
-from ._description import InputScaling, check_rows, unwrap
+from ._description import InputScaling, check_rows, finite_depth, unwrap
 
 
 @torch.no_grad()
@@ -34,9 +34,7 @@ def sgd_features(
     """
     base, output_std = unwrap(kernel, DEKERKernel, "a DEKERKernel")
     check_rows("x", x)
-    if steps is None and base.depth == math.inf:
-        raise ValueError("The kernel has depth=math.inf. Pass steps=... to say how many updates stand in for it.")
-    steps = check_count("steps", base.depth if steps is None else steps, minimum=0)
+    steps = finite_depth(base.depth, "steps", steps, "updates")
     x = InputScaling(kernel, base, x.size(-1))(x)
     if base.bias_variance > 0:
         x = torch.cat([x, base.bias_variance.sqrt().expand(len(x), 1)], dim=-1)
