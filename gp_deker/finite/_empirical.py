@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._checks import Train, check_train
+from .._checks import Train
 from ._description import check_rows
 from ._network import Network
+
+#: For each trained layer, the output's derivative in its pre-activation, and its inputs.
+JacobianFactors = list[tuple[Tensor, Tensor]]
 
 
 @torch.no_grad()
@@ -24,19 +27,25 @@ def empirical_ntk(network: Network, x1: Tensor, x2: Tensor | None = None, *, tra
 
     A layer's Jacobian is an outer product for each row, so memory is rows x width and not rows x parameters.
     """
-    left = _jacobian_factors(network, "x1", x1)
-    right = left if x2 is None else _jacobian_factors(network, "x2", x2)
-    layers = list(zip(left, right, strict=True))[0 if check_train(train) == "all" else -1 :]
-    return torch.stack([(out1 @ out2.mT) * (in1 @ in2.mT) for (out1, in1), (out2, in2) in layers]).sum(0)
+    check_rows("x1", x1)
+    if x2 is not None:
+        check_rows("x2", x2)
+    left = jacobian_factors(network, x1, train)
+    return jacobian_product(left, left if x2 is None else jacobian_factors(network, x2, train))
 
 
-def _jacobian_factors(network: Network, name: str, x: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """For each layer, the output's derivative in its pre-activation, and its inputs."""
-    check_rows(name, x)
-
-    def total_output(shifts: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+@torch.no_grad()
+def jacobian_factors(network: Network, x: Tensor, train: Train) -> JacobianFactors:
+    def total_output(shifts: dict[int, Tensor]) -> tuple[Tensor, list[Tensor]]:
         trace = network._trace(x, shifts)
-        return network.output_std * trace[-1].pre_activation.sum(), [layer.inputs for layer in trace]
+        return network.output_std * trace[-1].pre_activation.sum(), [trace[layer].inputs for layer in shifts]
 
-    zeros = [weight.new_zeros(len(x), len(weight)) for weight in network.weights]
-    return list(zip(*torch.func.grad(total_output, has_aux=True)(zeros), strict=True))
+    trained = list(enumerate(network.weights))[network._trained_layers(train)]
+    zeros = {layer: weight.new_zeros(len(x), len(weight)) for layer, weight in trained}
+    derivatives, inputs = torch.func.grad(total_output, has_aux=True)(zeros)
+    return list(zip(derivatives.values(), inputs, strict=True))
+
+
+def jacobian_product(left: JacobianFactors, right: JacobianFactors) -> Tensor:
+    layers = zip(left, right, strict=True)
+    return torch.stack([(out1 @ out2.mT) * (in1 @ in2.mT) for (out1, in1), (out2, in2) in layers]).sum(0)

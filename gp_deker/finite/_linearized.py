@@ -1,6 +1,7 @@
 """A network's first-order expansion in its weights, trained in closed form."""
 
 import copy
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -8,8 +9,8 @@ from torch import Tensor
 from .._checks import Train, check_number
 from .._flow.schedule import Amount, Schedule
 from .._flow.spectrum import Spectrum
-from ._description import check_data
-from ._empirical import empirical_ntk
+from ._description import check_data, check_rows
+from ._empirical import JacobianFactors, jacobian_factors, jacobian_product
 from ._network import Network
 
 
@@ -26,13 +27,14 @@ class LinearizedNetwork:
         check_data(x, y)
         self._network, self._x, self._train = copy.deepcopy(network).requires_grad_(False), x.detach().clone(), train
         self._learning_rate = check_number("learning_rate", learning_rate, allow_zero=False)
-        values, vectors = torch.linalg.eigh(empirical_ntk(self._network, x, train=train))
+        values, vectors = torch.linalg.eigh(jacobian_product(self._factors, self._factors))
         self._spectrum = Spectrum(values.unsqueeze(0), vectors)
         self._error = (self._network(self._x) - y.detach().to(vectors)).unsqueeze(0) @ vectors
 
     def __call__(self, x: Tensor, t: Amount | None = None, *, steps: Amount | None = None) -> Tensor:
         """The outputs at ``x``."""
-        tangent = empirical_ntk(self._network, self._x, x, train=self._train)
+        check_rows("x", x)
+        tangent = jacobian_product(self._factors, jacobian_factors(self._network, x, self._train))
         return self._network(x) - self._coefficients(t, steps) @ tangent
 
     def weight_change(self, t: Amount | None = None, *, steps: Amount | None = None) -> dict[str, Tensor]:
@@ -43,6 +45,10 @@ class LinearizedNetwork:
         )
         coefficients = self._coefficients(t, steps)
         return (pullback if coefficients.dim() == 1 else torch.func.vmap(pullback))(-coefficients)[0]
+
+    @cached_property
+    def _factors(self) -> JacobianFactors:
+        return jacobian_factors(self._network, self._x, self._train)
 
     def _coefficients(self, t: Amount | None, steps: Amount | None) -> Tensor:
         schedule = Schedule.parse(t, steps, self._learning_rate, self._spectrum.values)

@@ -1,7 +1,7 @@
 """The network of finite width that a kernel describes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -63,12 +63,15 @@ class Network(torch.nn.Module):
         """The outputs for ``... x D`` inputs, with shape ``...``."""
         return self.output_std * self._trace(x)[-1].pre_activation.squeeze(-1)
 
+    def _trained_layers(self, train: Train) -> slice:
+        return slice(0 if check_train(train) == "all" else -1, None)
+
     def _trained(self, train: Train) -> dict[str, Tensor]:
         """The parameters that a mode of training moves, by name."""
-        return dict(list(self.named_parameters())[0 if check_train(train) == "all" else -1 :])
+        return dict(list(self.named_parameters())[self._trained_layers(train)])
 
-    def _trace(self, x: Tensor, shifts: Sequence[Tensor] | None = None) -> list[LayerTrace]:
-        """Every layer's values. ``shifts`` are added to the pre-activations, to differentiate in those."""
+    def _trace(self, x: Tensor, shifts: Mapping[int, Tensor] | None = None) -> list[LayerTrace]:
+        """Every layer's values. ``shifts`` are added to those layers' pre-activations, to differentiate in them."""
         x = self.scaling(x) / math.sqrt(self.scaling.out_features)
         bias = [torch.full_like(x[..., :1], self.bias_std)] if self.bias_std else []
         injected = [self.input_std * x] if self.input_std else []
@@ -82,5 +85,7 @@ class Network(torch.nn.Module):
             else:
                 parts = [self.weight_std * x]
             inputs = torch.cat([*parts, *bias], dim=-1)
-            trace.append(LayerTrace(inputs, inputs @ weight.mT + (skip if shifts is None else skip + shifts[layer])))
+            if shifts and layer in shifts:
+                skip = skip + shifts[layer]
+            trace.append(LayerTrace(inputs, inputs @ weight.mT + skip))
         return trace
