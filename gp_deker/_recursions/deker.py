@@ -12,7 +12,7 @@ from ..families import Family
 from .fixed_point import Solution, solve_variance
 from .geometry import Separation, embed
 from .interface import RowTerms, Runner, Stage, Tensors
-from .layered import LastStage, LayeredRecursion, first_layer_runner
+from .layered import LastStage, LayeredRecursion, first_layer_runner, run_layers
 from .pair import GaussianPair, safe_sqrt
 
 
@@ -109,14 +109,8 @@ class DEKERRecursion(LayeredRecursion):
     def _last_stage(
         self, separation: Separation, others: Tensors, left: RowTerms, right: RowTerms, run: Runner
     ) -> LastStage:
-        if self.depth == 0:
-            return LastStage(None, (separation.versine,), True, run)
         if self.depth == math.inf:
             return LastStage(None, (self.solve_entries(separation, left, right, run).value,), True, run)
         update, data_versine = self.equation(separation, left, right, run)
-        versine, *coversine = separation.state
-        runner = first_layer_runner(separation, run)
-        for terms1, terms2 in zip(left[1:-1], right[1:-1], strict=True):
-            (versine,) = runner(update, (versine, data_versine, *coversine), terms1, terms2)
-            versine, coversine, runner = separation.pin(versine), [], run
-        return LastStage(update, (versine, data_versine, *coversine), True, runner)
+        state, run = run_layers(update, separation, left[1:-1], right[1:-1], run, constants=(data_versine,))
+        return LastStage(update, state, True, run)

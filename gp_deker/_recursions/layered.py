@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -62,7 +62,7 @@ class LayeredRecursion(ABC):
     def _last_stage(
         self, separation: Separation, others: Tensors, left: RowTerms, right: RowTerms, run: Runner
     ) -> "LastStage":
-        """Run all stages but the last on the layer terms, and describe that one."""
+        """Run all stages but the last on the layer terms, and describe that one. The depth is at least 1."""
 
     def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> RowTerms:
         return self.solve_rows(x, hyperparameters)[0]
@@ -89,7 +89,10 @@ class LayeredRecursion(ABC):
         return solve_versine(update, separation, constant, left[-1], right[-1], run, cusp=self.homogeneous)
 
     def _values(self, separation: Separation, others: Tensors, left: RowTerms, right: RowTerms, run: Runner) -> Tensor:
-        stage, state, is_versine, run = self._last_stage(separation, others, left[1:], right[1:], run)
+        if self.depth == 0:
+            stage, state, is_versine, run = LastStage(None, (separation.versine,), True, run)
+        else:
+            stage, state, is_versine, run = self._last_stage(separation, others, left[1:], right[1:], run)
         (std1, *silent1), (std2, *silent2) = left[0], right[0]
         terms1, terms2 = ((), ()) if stage is None else (left[-1], right[-1])
         values = run.last(_Scaled(stage, is_versine), state, (std1, *terms1), (std2, *terms2))
@@ -106,6 +109,28 @@ def as_columns(terms: RowTerms) -> RowTerms:
 def first_layer_runner(separation: Separation, run: Runner) -> Runner:
     """Opposite rows, which alone need the coversine, are too rare to deserve compiled stages of their own."""
     return run if separation.coversine is None else EAGER
+
+
+def run_layers(
+    stage: Stage,
+    separation: Separation,
+    left: RowTerms,
+    right: RowTerms,
+    run: Runner,
+    *,
+    constants: Tensors,
+    carried: Sequence[Tensor] = (),
+) -> tuple[Tensors, Runner]:
+    """Apply the stage once for each group of terms, and give the next layer's state and runner.
+
+    The stage maps ``(versine, *constants, *carried, [coversine])`` to ``(versine, *carried)``.
+    """
+    state = (separation.versine, *constants, *carried, *separation.state[1:])
+    runner = first_layer_runner(separation, run)
+    for terms1, terms2 in zip(left, right, strict=True):
+        versine, *carried = runner(stage, state, terms1, terms2)
+        state, runner = (separation.pin(versine), *constants, *carried), run
+    return state, runner
 
 
 class LastStage(NamedTuple):

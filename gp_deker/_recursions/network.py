@@ -13,7 +13,7 @@ from ..activations import Activation
 from .fixed_point import Solution, solve_variance
 from .geometry import Separation, embed
 from .interface import RowTerms, Runner, Stage, Tensors
-from .layered import LastStage, LayeredRecursion, first_layer_runner
+from .layered import LastStage, LayeredRecursion, run_layers
 from .pair import GaussianPair, safe_sqrt
 
 #: ``"readout"`` is the tangent kernel of the last layer's parameters alone.
@@ -164,8 +164,6 @@ class NetworkRecursion(LayeredRecursion):
         self, separation: Separation, others: Tensors, left: RowTerms, right: RowTerms, run: Runner
     ) -> LastStage:
         layer, is_nngp = self._layer(self.output), self.output == "nngp"
-        if self.depth == 0:
-            return LastStage(None, (separation.versine,), True, run)
         if self.depth == math.inf:
             versine = self.solve_entries(separation, left, right, run).value
             if is_nngp:
@@ -173,14 +171,10 @@ class NetworkRecursion(LayeredRecursion):
             stage = _EquilibriumTangent(layer) if self.output == "ntk" else layer
             return LastStage(stage, (versine, separation.versine), False, run)
 
-        versine, *coversine = separation.state
-        tangent = [1 - versine] if self.output == "ntk" else []
+        tangent = (1 - separation.versine,) if self.output == "ntk" else ()
         hidden = layer if self.output == "ntk" else self._layer("nngp")
-        runner = first_layer_runner(separation, run)
-        for terms1, terms2 in zip(left[:-1], right[:-1], strict=True):
-            versine, *tangent = runner(hidden, (versine, *others, *tangent, *coversine), terms1, terms2)
-            versine, coversine, runner = separation.pin(versine), [], run
-        return LastStage(layer, (versine, *others, *tangent, *coversine), is_nngp, runner)
+        state, run = run_layers(hidden, separation, left[:-1], right[:-1], run, constants=others, carried=tangent)
+        return LastStage(layer, state, is_nngp, run)
 
     def _layer(self, output: Output) -> _Layer:
         source: Literal["none", "bias", "input"] = "input" if self.injected else "bias" if self.biased else "none"
