@@ -31,13 +31,13 @@ class _Layer:
     """
 
     activation: Activation
-    source: Literal["none", "bias", "input"]
+    injected: bool
     skip: bool
-    output: Output = "nngp"
+    output: Output
 
     def __call__(self, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
         versine, *rest = state
-        source_versine = rest.pop(0) if self.source == "input" else None
+        source_versine = rest.pop(0) if self.injected else None
         tangent = rest.pop(0) if self.output == "ntk" else None
         if self.activation._homogeneous:
             ones = (versine.new_ones(()),) * 2
@@ -177,5 +177,4 @@ class NetworkRecursion(LayeredRecursion):
         return LastStage(layer, state, is_nngp, run)
 
     def _layer(self, output: Output) -> _Layer:
-        source: Literal["none", "bias", "input"] = "input" if self.injected else "bias" if self.biased else "none"
-        return _Layer(self.activation, source, self.residual != 0, output)
+        return _Layer(self.activation, self.injected, self.residual != 0, output)
