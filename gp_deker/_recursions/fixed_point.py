@@ -19,6 +19,7 @@ MAX_ITERATIONS = 100
 class Solution(NamedTuple):
     """``value = update(value)``, after ``iterations`` Newton steps."""
 
+    update: Stage
     value: Tensor
     iterations: int
     #: Gives the update at ``value`` and its derivative, which is zero for entries that were held in place.
@@ -140,8 +141,8 @@ def _solve(
         return image, slope * moving
 
     if not torch.is_grad_enabled():
-        return Solution(value, iterations, linearize)
+        return Solution(update, value, iterations, linearize)
     _, slope = linearize()
     gain = torch.where(slope < 1, moving / (1 - slope), 0.0)
     (image,) = run(update, (value, *constants), left, right)
-    return Solution(torch.addcmul(value, gain, image - image.detach()), iterations, linearize)
+    return Solution(update, torch.addcmul(value, gain, image - image.detach()), iterations, linearize)

@@ -33,9 +33,7 @@ def inspect_fixed_point(
     (left, variances1), (right, variances2) = (recursion.solve_rows(x, hyperparameters) for x in (x1, x2))
     assert variances1 is not None
     assert variances2 is not None
-    separation, columns = recursion.separate(left[0], right[0]), as_columns(right[3:])
-    entries = recursion.solve_entries(separation, left[3:], columns, EAGER)
-    update, _ = recursion.equation(separation, left[3:], columns, EAGER)
+    entries = recursion.solve_entries(recursion.separate(left[0], right[0]), left[3:], as_columns(right[3:]), EAGER)
 
     iterations, residual, rate = 0, 0.0, 0.0
     for solution, scale in ((variances1, variances1.value), (variances2, variances2.value), (entries, 1.0)):
@@ -49,7 +47,7 @@ def inspect_fixed_point(
     for terms in (left, right):
         rows = tuple(term.unsqueeze(-2) for term in terms[-1])
         zeros = torch.zeros_like(rows[0])
-        limit = solve_versine(update, Separation(zeros), zeros, rows, rows, EAGER, cusp=False).value
+        limit = solve_versine(entries.update, Separation(zeros), zeros, rows, rows, EAGER, cusp=False).value
         for is_silent in terms[2][1:]:
             limit = limit * (1 - is_silent.unsqueeze(-1))
         jump = max(jump, float(limit.max()))
