@@ -12,27 +12,20 @@ import torch
 from torch import Tensor
 
 from . import activations
-from ._component import Component
 from ._recursions.geometry import zero_row_offset
 from ._recursions.interface import Tensors
 from ._recursions.pair import GaussianPair
+from .activations._base import Nonlinearity
 from .activations._named import ActivationLike, as_activation
 
 __all__ = ["Bernoulli", "CanonicalLink", "Erf", "Family", "Linear", "ReLU"]
 
 
-class Family(Component, ABC):
+class Family(Nonlinearity, ABC):
     """A family. A subclass gives ρ, σ and their Gaussian moments, as broadcasting torch code.
 
     The moments must not branch on tensor values, and an instance must not change once it is in use.
     """
-
-    # Whether scaling the data and the features alike scales the gradient.
-    _homogeneous = False
-    # Work and memory per entry, in ReLU layers.
-    _cost = 2
-    # How many times more work than usual it takes to repay compiling.
-    _compile_effort = 1.0
 
     @abstractmethod
     def rho(self, z: Tensor) -> Tensor:
@@ -63,9 +56,6 @@ class Family(Component, ABC):
         """One minus the next correlation, from :meth:`_row_terms` of both rows."""
         (rms1, mean1, scale1), (rms2, mean2, scale2) = left, right
         return 1 - self._gradient_product(pair, rms1 * (1 - data_versine) * rms2, mean1, mean2) * scale1 * scale2
-
-    def _check_range(self, stds: Sequence[Tensor]) -> None:
-        """Warn if the moments are inaccurate at these standard deviations."""
 
 
 @dataclass(frozen=True, repr=False, init=False)

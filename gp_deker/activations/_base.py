@@ -1,4 +1,4 @@
-"""The base class of activations."""
+"""The base class of activations, and the part of it that families share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,18 +11,25 @@ from .._recursions.pair import GaussianPair, safe_sqrt
 from ._quadrature import hermite_rule
 
 
-class Activation(Component, ABC):
-    """An activation φ. A subclass gives the function and two Gaussian moments, as broadcasting torch code.
+class Nonlinearity(Component):
+    """What a recursion needs to know about an activation or a family, besides its moments."""
 
-    The moments must not branch on tensor values, and an instance must not change once it is in use.
-    """
-
-    # Whether φ(c·z) = c·φ(z) for c > 0.
+    # Whether scaling its inputs by c > 0 scales its output by c. A family takes data and features to a gradient.
     _homogeneous = False
     # Work and memory per entry, in ReLU layers.
     _cost = 2
     # How many times more work than usual it takes to repay compiling.
     _compile_effort = 1.0
+
+    def _check_range(self, stds: Sequence[Tensor]) -> None:
+        """Warn if the moments are inaccurate at these standard deviations."""
+
+
+class Activation(Nonlinearity, ABC):
+    """An activation φ. A subclass gives the function and two Gaussian moments, as broadcasting torch code.
+
+    The moments must not branch on tensor values, and an instance must not change once it is in use.
+    """
 
     @abstractmethod
     def __call__(self, z: Tensor) -> Tensor:
@@ -51,9 +58,6 @@ class Activation(Component, ABC):
     def _correlation_slope(self, pair: GaussianPair, rms1: Tensor, rms2: Tensor) -> Tensor:
         """The derivative of that cosine in the pair's correlation, by Price's theorem."""
         return self.derivative_product(pair) * (pair.std1 / rms1) * (pair.std2 / rms2)
-
-    def _check_range(self, stds: Sequence[Tensor]) -> None:
-        """Warn if the moments are inaccurate at these standard deviations."""
 
     @property
     def _vanishes_at_zero(self) -> bool:
