@@ -94,9 +94,9 @@ class _CompiledStage:
         self.forward = _Program(self._evaluate, self.layout, _OPTIONS)
 
     def pullback(self, outputs: int) -> _Program:
-        return self.pullbacks.setdefault(
-            outputs, _Program(self._pull_back, self.layout + (_STATE,) * outputs, _PULLBACK_OPTIONS)
-        )
+        if outputs not in self.pullbacks:
+            self.pullbacks[outputs] = _Program(self._pull_back, self.layout + (_STATE,) * outputs, _PULLBACK_OPTIONS)
+        return self.pullbacks[outputs]
 
     def _evaluate(self, *arguments: Tensor) -> Tensors:
         return self._apply_stage(self._unflatten(arguments))
