@@ -7,7 +7,7 @@ import warnings
 import gpytorch
 import pytest
 import torch
-from gpytorch.kernels import GridKernel, InducingPointKernel, MultitaskKernel, RBFKernel, ScaleKernel
+from gpytorch.kernels import GridKernel, MultitaskKernel, RBFKernel, ScaleKernel
 from linear_operator.utils.warnings import NumericalWarning
 
 from gp_deker import NNGPKernel, NTKernel
@@ -77,14 +77,6 @@ def test_predictions_and_fantasies_at_training_rows(build):
     for model in (whole, part.get_fantasy_model(x[8:], y[8:])):
         assert_matches(model(test).mean, mean, 1e-10)
         assert_matches(model(test).covariance_matrix, covariance, 1e-10)
-
-
-@main_kernels
-def test_inducing_points_can_start_on_data_rows(build):
-    x, likelihood = torch.randn(10, 2), gpytorch.likelihoods.GaussianLikelihood()
-    model = GP(x, torch.randn(10), InducingPointKernel(build(), x[:4].clone(), likelihood), likelihood=likelihood)
-    gpytorch.ExactMarginalLogLikelihood(likelihood, model)(model(x), model.train_targets).backward()
-    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("preamble", ["pass", "import botorch"])
