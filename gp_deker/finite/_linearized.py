@@ -51,6 +51,7 @@ class LinearizedNetwork:
         return jacobian_factors(self._network, self._x, self._train)
 
     def _coefficients(self, t: Amount | None, steps: Amount | None) -> Tensor:
-        schedule = Schedule.parse(t, steps, self._learning_rate, self._spectrum.values)
-        coefficients = self._spectrum.respond(self._error, schedule).to(self._error) @ self._spectrum.vectors.mT
+        values, vectors = self._spectrum.values, self._spectrum.vectors
+        schedule = Schedule.parse(t, steps, self._learning_rate, vectors, lambda: float(values.max()))
+        coefficients = self._spectrum.respond(self._error, schedule).to(self._error) @ vectors.mT
         return coefficients[0] if schedule.scalar else coefficients
