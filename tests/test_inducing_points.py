@@ -176,13 +176,14 @@ def test_a_sparse_gp_learns(kind, optimizer):
 
 
 @pytest.mark.parametrize(
-    ("kind", "strategy"), [(NNGPKernel, UnwhitenedVariationalStrategy), (DEKERKernel, VariationalStrategy)]
+    ("kind", "strategy", "steps"),
+    [(NNGPKernel, UnwhitenedVariationalStrategy, 25), (DEKERKernel, VariationalStrategy, 50)],
 )
-def test_a_variational_gp_learns_to_classify(kind, strategy):
+def test_a_variational_gp_learns_to_classify(kind, strategy, steps):
     x, test = torch.randn(2, 100, 2)
     labels, truth = (rows.norm(dim=-1) > 1.2 for rows in (x, test))
     model = VariationalGP(ScaleKernel(kind()), x[:10], strategy, BernoulliLikelihood())
-    probabilities = model.likelihood(train(model, x, labels.double(), 50)(test)).probs
+    probabilities = model.likelihood(train(model, x, labels.double(), steps)(test)).probs
     # The disc holds half of the rows, and a straight boundary gets under two thirds right.
     assert ((probabilities > 0.5) == truth).double().mean() > 0.8
 
@@ -210,4 +211,4 @@ def test_points_that_start_beside_the_rows_beat_fixed_ones_despite_a_jump():
     (x, y), kernel = regression_data(200), DEKERKernel(math.inf).requires_grad_(False)
     fixed, learnt = (sparse_gp(x, y, kernel, x[:5] + step * torch.randn(5, 2)) for step in (0, 0.1))
     learnt.likelihood.requires_grad_(False)
-    assert fit(learnt, max_iter=5, progress=False).log_marginal_likelihood > bound(fixed, x, y)
+    assert fit(learnt, max_iter=2, progress=False).log_marginal_likelihood > bound(fixed, x, y)
