@@ -31,23 +31,24 @@ class Ensemble:
     def predict(self, x: Array, spread: Spread, include_noise: bool, t: float | None) -> Latent:
         """At a time t nothing is calibrated or shared with twins: both describe the end of training."""
         twins = self._rows.twins(x) if t is None else np.full(len(x), -1)
-        parts, pulls = zip(
-            *(self._with_noise(m, x, twins, spread, include_noise, t) for m in self.members), strict=True
-        )
+        parts = [self._with_noise(member, x, twins, spread, include_noise, t) for member in self.members]
         means = np.array([part.mean for part in parts])
         mean = self.weights @ means
         if spread is None:
             return Latent(mean, None)
         result = mix(self.weights, means, np.array([part.spread for part in parts]))
         if self._scale is not None and t is None:
-            # As far as a twin settles the prediction, its variance is the scatter among repeats and needs no scaling.
-            result *= _outer(self._scale(self._places(x, mean)) ** ((1 - self.weights @ np.array(pulls)) / 2), result)
+            factors = self._scale(self._places(x, mean))
+            result *= _outer(np.sqrt(factors), result)
+            # Residuals of merged rows say nothing about the scatter that has averaged out of them.
+            unseen = self.weights @ [member.noise[1] for member in self.members] * np.mean(1 - 1 / self._rows.counts)
+            result[np.diag_indices(len(x), result.ndim)] += (1 - factors) * unseen * include_noise
         return Latent(mean, result)
 
     def _with_noise(
         self, member: Member, x: Array, twins: NDArray[np.intp], spread: Spread, include_noise: bool, t: float | None
-    ) -> tuple[Latent, Array]:
-        """A member's f, with u where a twin has revealed it, and how far each mean is pulled to its twin's."""
+    ) -> Latent:
+        """A member's f, with u where a twin has revealed it, and the rest of the noise if that is wanted."""
         (mean, result), (shared, scatter) = member.predict(x, spread, t), member.noise
         twin_scatter = scatter / self._rows.counts[twins]
         pull = np.where(twins < 0, 0.0, shared / (shared + twin_scatter))
@@ -55,7 +56,7 @@ class Ensemble:
             result = result * _outer(1 - pull, result)
             noise = np.where(twins < 0, shared * include_noise, pull * twin_scatter) + scatter * include_noise
             result[np.diag_indices(len(x), result.ndim)] += noise
-        return Latent(mean + pull * (self._rows.y[twins] - mean), result), pull
+        return Latent(mean + pull * (self._rows.y[twins] - mean), result)
 
     def _places(self, x: Array, mean: Array) -> Array:
         """Rows are near each other if they agree in the relevant columns and in their prediction."""

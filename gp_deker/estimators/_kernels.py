@@ -16,11 +16,11 @@ from ._table import Array
 
 KernelLike: TypeAlias = Kernel | Callable[..., Kernel]
 
-#: Piecewise linear, smooth, and rough.
+#: Piecewise linear, smooth, and rough. The ReLU kernels start near where fits to standardised tables end.
 DEFAULT_KERNELS: tuple[Callable[..., Kernel], ...] = (
-    partial(NNGPKernel, depth=1),
+    partial(NNGPKernel, depth=1, bias_variance=2.0),
     partial(NTKernel, depth=2, activation="erf"),
-    partial(DEKERKernel, depth=2),
+    partial(DEKERKernel, depth=1, bias_variance=2.0, regularization=0.5, data_variance=0.1),
 )
 # With fewer rows for each feature, separate lengthscales fit the noise.
 _ROWS_FOR_EACH_LENGTHSCALE = 4

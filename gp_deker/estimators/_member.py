@@ -23,9 +23,6 @@ from ._table import Array
 
 Spread = Literal["variance", "covariance"] | None
 
-# The last nats of the likelihood take half the time and do not improve predictions.
-_PATIENCE = Patience(window=4, gain=1.0)
-
 
 class Latent(NamedTuple):
     """A mean, with variances or a covariance matrix if one was asked for."""
@@ -48,7 +45,9 @@ class Member:
         set_matrix_free(self.kernel, False)
         model = TabularGP(self.kernel, self._rows.select(subset), self._device)
         optimizer = Optimizer(model.train(), max_iter, progress)
-        iterations = len(optimizer.run(optimizer.starts()[: 1 + try_own_start], _PATIENCE).history)
+        # The last nats of the likelihood would take half the time, and do not improve predictions.
+        patience = Patience(window=3, gain=min(len(subset) / 400, 2.5))
+        iterations = len(optimizer.run(optimizer.starts()[: 1 + try_own_start], patience).history)
         if iterations >= max_iter:
             message = f"The {type(unscaled(self.kernel)).__name__} was still improving after {max_iter} iterations."
             warnings.warn(f"{message} Raise max_iter.", ConvergenceWarning, stacklevel=4)
@@ -70,9 +69,9 @@ class Member:
 
     @property
     def noise(self) -> tuple[float, float]:
-        """The variances of u and e. Without enough repeats all the noise counts as u."""
+        """The variances of u and e. Without repeats all the noise counts as u."""
         likelihood = self.model.likelihood
-        return likelihood.noise.item(), likelihood.scatter.item() if self._rows.has_repeats else 0.0
+        return likelihood.noise.item(), likelihood.scatter.item() if self._rows.measures_scatter else 0.0
 
     @property
     def centers(self) -> int:

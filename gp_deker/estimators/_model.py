@@ -25,7 +25,7 @@ class TabularGP(ExactGP):
     def __init__(self, kernel: Kernel, rows: MergedRows, device: torch.device) -> None:
         x, y = torch.tensor(rows.x, device=device), torch.tensor(rows.y, device=device)
         likelihood = GaussianLikelihood(noise_constraint=GreaterThan(_NOISE_FLOOR))
-        super().__init__(x, y, RepeatedRowsLikelihood(rows, x) if rows.has_repeats else likelihood)
+        super().__init__(x, y, RepeatedRowsLikelihood(rows, x) if rows.measures_scatter else likelihood)
         self.mean_module, self.covar_module = ConstantMean(), kernel
         self.to(x)
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ._table import Array
 
-# Fewer repeats than this say too little about the next one.
+# Fewer repeats than this say too little about how close the next one will be.
 _ENOUGH_REPEATS = 10
 
 
@@ -35,16 +35,16 @@ class MergedRows:
         return cls(x[first], means, counts, repeats, scatter).select(first.argsort())
 
     @property
-    def has_repeats(self) -> bool:
-        """Whether there are enough to tell e from u."""
-        return self.repeats >= _ENOUGH_REPEATS
+    def measures_scatter(self) -> bool:
+        """Whether the repeats say anything about e. A few exact copies do not."""
+        return self.repeats >= _ENOUGH_REPEATS or self.scatter > np.finfo(np.float64).eps
 
     def select(self, rows: NDArray[np.intp]) -> "MergedRows":
         return replace(self, x=self.x[rows], y=self.y[rows], counts=self.counts[rows])
 
     def twins(self, x: Array) -> NDArray[np.intp]:
         """For each new row, the training row whose u it shares, or -1."""
-        if not self.has_repeats:
+        if self.repeats < _ENOUGH_REPEATS:
             return np.full(len(x), -1)
         labels = np.unique(np.concatenate([self.x, x]), axis=0, return_inverse=True)[1]
         rows = np.full(len(labels), -1)

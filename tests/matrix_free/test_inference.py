@@ -227,5 +227,5 @@ def test_flow_warns_when_lanczos_runs_out_of_room_and_its_estimate_holds(iterati
 
 def test_flow_refuses_the_gradients_that_it_lacks(iterative):
     model = regression(40, NNGPKernel(1, matrix_free=True))
-    with pytest.raises(RuntimeError, match="no gradient in the time, the kernel.*matrix_free=False"):
+    with pytest.raises(RuntimeError, match=r"no gradient in the time, the kernel.*matrix_free=False"):
         GradientFlow(model)(torch.randn(2, 3), 1.0).mean.sum().backward()

@@ -146,7 +146,7 @@ def test_the_choice_is_no_part_of_the_saved_state():
 
 
 def test_bad_input():
-    with pytest.raises(ValueError, match="matrix_free='yes'.*True, False or None"):
+    with pytest.raises(ValueError, match=r"matrix_free='yes'.*True, False or None"):
         DEKERKernel(matrix_free="yes")
     with pytest.raises(NanError, match="overflowed"):
         NNGPKernel(400, weight_variance=1e3, matrix_free=True)(torch.randn(3, 2)) @ torch.ones(3)

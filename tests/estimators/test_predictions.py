@@ -1,0 +1,197 @@
+"""The regressor's predictions against GPyTorch's, brute force and known noise."""
+
+import math
+import pickle
+
+import gpytorch
+import numpy as np
+import pytest
+import torch
+from gpytorch.kernels import MaternKernel, ScaleKernel
+from scipy.stats import norm
+
+from gp_deker import NNGPKernel
+from gp_deker.estimators import InfiniteWidthRegressor, _routes
+from gp_deker.estimators._calibration import stacking_weights
+from gp_deker.estimators._model import TabularGP
+from gp_deker.estimators._repeats import MergedRows
+from gp_deker.metrics import coverage, log_likelihood
+
+from ..support import GP, dense
+from .support import curve, quick, table
+
+ROUTES = ["exact", "matrix_free", "sparse"]
+TEST = table(12, seed=1)[0]
+
+
+@pytest.fixture(scope="module")
+def default():
+    return InfiniteWidthRegressor().fit(*table(100))
+
+
+def with_repeats(n):
+    x, _ = table(n)
+    x = np.concatenate([x, x[:12], x[:3]])
+    return x, curve(x) + 0.2 * np.sin(1e3 * x[:, 2]) + 0.1 * np.random.default_rng(2).normal(size=len(x))
+
+
+@pytest.mark.parametrize("data", [table, with_repeats])
+@pytest.mark.parametrize("route", ROUTES)
+def test_uncalibrated_it_is_its_gpytorch_model(route, data):
+    regressor = quick(route=route, calibrate=False, num_inducing=20, subset_size=40).fit(*data(60))
+    model, (mean, covariance) = regressor.model_, regressor.predict(TEST, return_cov=True)
+    expected = model.likelihood(model(regressor.standardize(TEST)))
+    assert regressor.route_ == route
+    assert len(model.train_targets) == 60
+    np.testing.assert_allclose(mean, regressor.y_mean_ + regressor.y_scale_ * expected.mean.detach().numpy(), atol=1e-5)
+    theirs = expected.covariance_matrix
+    if route == "sparse":
+        # GPyTorch drops what the inducing points miss of the prior covariance between two test rows.
+        kernel, x = model.covar_module, regressor.standardize(TEST)
+        theirs = theirs + dense(kernel.base_kernel, x) - dense(kernel, x)
+    np.testing.assert_allclose(covariance / regressor.y_scale_**2, theirs.detach(), atol=1e-5)
+
+    loaded = pickle.loads(pickle.dumps(regressor))
+    np.testing.assert_allclose(loaded.predict(TEST, return_std=True), [mean, np.sqrt(covariance.diagonal())], rtol=1e-4)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_leave_one_out_is_what_leaving_out_gives(route):
+    regressor = quick(route=route, num_inducing=10).fit(*table(30))
+    model = regressor.model_
+    (x,), residual = model.train_inputs, (model.train_targets - model.mean_module.constant).detach().numpy()
+    covariance = (dense(model.covar_module, x) + model.likelihood.noise * torch.eye(30)).detach().numpy()
+    for row, error, variance in zip(*regressor._ensemble.members[0].left_out, strict=True):
+        rest = np.arange(30) != row
+        weights = np.linalg.solve(covariance[rest][:, rest], covariance[rest, row])
+        assert error == pytest.approx(residual[row] - weights @ residual[rest], abs=1e-5)
+        assert variance == pytest.approx(covariance[row, row] - weights @ covariance[rest, row], rel=1e-3)
+
+
+def test_merged_rows_are_the_gp_on_all_rows():
+    """Its covariance is the kernel, plus the shared noise between equal rows, plus the scatter on the diagonal."""
+    x, y = with_repeats(40)
+    test = np.concatenate([TEST[:3], x[[0, 5, 30]]])
+    regressor = quick(calibrate=False).fit(x, y)
+    model, rows = regressor.model_, regressor.standardize(np.concatenate([x, test]))
+    same = (rows[:, None] == rows).all(-1)
+    joint = dense(model.covar_module, rows) + model.likelihood.noise * same + model.likelihood.scatter * torch.eye(61)
+    joint, constant = joint.detach().numpy() * regressor.y_scale_**2, model.mean_module.constant.item()
+    prior_mean, weights = (
+        regressor.y_mean_ + regressor.y_scale_ * constant,
+        np.linalg.solve(joint[:55, :55], joint[:55, 55:]),
+    )
+    mean, covariance = regressor.predict(test, return_cov=True)
+    np.testing.assert_allclose(mean, prior_mean + (y - prior_mean) @ weights, atol=1e-8)
+    np.testing.assert_allclose(covariance, joint[55:, 55:] - joint[55:, :55] @ weights, atol=1e-8)
+
+
+def test_merging_changes_the_likelihood_by_a_constant():
+    x, y = with_repeats(20)
+    model, gaps = TabularGP(ScaleKernel(NNGPKernel(1)), MergedRows.of(x, y), torch.device("cpu")), []
+    x, y, likelihood = torch.tensor(x), torch.tensor(y), model.likelihood
+    for raw in (-4.0, -1.0):
+        likelihood.raw_scatter.data.fill_(raw)
+        noise = likelihood.noise * (x[:, None] == x).all(-1) + likelihood.scatter * torch.eye(35)
+        whole = torch.distributions.MultivariateNormal(0 * y, dense(model.covar_module, x) + noise).log_prob(y)
+        prior, objective = model(*model.train_inputs), gpytorch.ExactMarginalLogLikelihood(likelihood, model)
+        gaps.append((whole - 20 * objective(prior, model.train_targets, *model.train_inputs)).item())
+    assert gaps[0] == pytest.approx(gaps[1], abs=1e-8)
+
+
+def test_the_mixture_has_the_moments_of_its_models():
+    regressor = InfiniteWidthRegressor([NNGPKernel(1), MaternKernel], calibrate=False).fit(*table(40))
+    parts = [model.likelihood(model(regressor.standardize(TEST))) for model in regressor.models_]
+    mixture = torch.distributions.MixtureSameFamily(
+        torch.distributions.Categorical(torch.tensor(regressor.weights_)),
+        torch.distributions.Normal(
+            *(torch.stack([getattr(p, name) for p in parts], -1) for name in ("mean", "stddev"))
+        ),
+    )
+    mean, std = regressor.predict(TEST, return_std=True)
+    np.testing.assert_allclose((mean - regressor.y_mean_) / regressor.y_scale_, mixture.mean.detach(), atol=1e-8)
+    np.testing.assert_allclose(std / regressor.y_scale_, mixture.stddev.detach(), atol=1e-8)
+
+
+def test_weights_go_to_the_better_predictions():
+    errors = np.random.default_rng(0).normal(size=(2, 500)) * [[1.0], [5.0]]
+    assert stacking_weights(errors, np.ones((2, 500)) * [[1.0], [25.0]])[0] > 0.95
+
+
+def test_all_forms_of_a_prediction_agree(default):
+    (mean, std), (_, covariance) = default.predict(TEST, return_std=True), default.predict(TEST, return_cov=True)
+    np.testing.assert_allclose(default.predict(TEST), mean)
+    np.testing.assert_allclose(covariance.diagonal(), std**2)
+    np.testing.assert_allclose(default.predict_interval(TEST, 0.8), norm.interval(0.8, mean, std))
+    assert (default.predict(TEST, return_std=True, include_noise=False)[1] < std).all()
+    samples = default.sample_y(TEST, 20_000)
+    whitened = np.linalg.solve(np.linalg.cholesky(covariance), samples - mean[:, None])
+    np.testing.assert_allclose(whitened @ whitened.T / 20_000, np.eye(12), atol=0.04)
+
+
+def test_training_runs_from_the_prior_to_the_posterior_mean(default):
+    start, middle, end = (default.predict(TEST, return_std=True, t=t) for t in (0, 10.0, math.inf))
+    assert np.ptp(start[0]) < 1e-12
+    np.testing.assert_allclose(end[0], default.predict(TEST), atol=1e-6)
+    assert start[1].mean() > middle[1].mean() > end[1].mean()
+
+
+def test_bad_requests(default):
+    with pytest.raises(ValueError, match="return_std or for return_cov"):
+        default.predict(TEST, True, True)
+    with pytest.raises(ValueError, match="t must be"):
+        default.predict(TEST, t=-1)
+    with pytest.raises(ValueError, match=r"For 95%, pass 0\.95"):
+        default.predict_interval(TEST, 95)
+    with pytest.raises(ValueError, match="sparse route has no training time"):
+        quick(route="sparse").fit(*table(10)).predict(TEST, t=1.0)
+    with pytest.raises(MemoryError, match="return_std=True"):
+        default.predict(np.zeros((500_000, 3)), return_cov=True)
+
+
+def test_calibration_follows_uneven_noise():
+    def noise(x):
+        return np.where(x[:, 0] > 0, 0.5, 0.05)
+
+    train, (x, y) = table(400, noise=noise), table(3000, seed=1, noise=noise)
+    calibrated, plain = (quick(calibrate=choice).fit(*train).predict(x, return_std=True) for choice in (True, False))
+    assert log_likelihood(calibrated, y) > log_likelihood(plain, y) + 0.2
+    loud = x[:, 0] > 0
+    assert coverage([each[loud] for each in plain], y[loud]) < 0.88 < coverage([e[loud] for e in calibrated], y[loud])
+    assert 0.92 < coverage(calibrated, y) < 0.98
+
+
+def test_calibration_costs_little_where_the_gp_is_right():
+    x = torch.randn(2300, 2)
+    prior = GP(x, x[:, 0], NNGPKernel(1), noise=0.01)
+    x, y = x.numpy(), prior.likelihood(prior(x)).covariance_matrix.detach().numpy()
+    y = np.linalg.cholesky(y) @ np.random.default_rng(0).normal(size=2300)
+    scores = [quick(calibrate=c).fit(x[:300], y[:300]).predict(x[300:], return_std=True) for c in (True, False)]
+    assert log_likelihood(scores[0], y[300:]) > log_likelihood(scores[1], y[300:]) - 0.04
+
+
+def test_the_route_goes_by_size_or_by_the_kernel(monkeypatch):
+    monkeypatch.setattr(_routes, "total_bytes", lambda device: 3 * 8 * 3 * 50**2)
+    assert [quick(num_inducing=10).fit(*table(n)).route_ for n in (50, 51)] == ["exact", "sparse"]
+    assert quick(kernel=NNGPKernel(1, matrix_free=True)).fit(*table(20)).route_ == "matrix_free"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"route": "exact"}, r"route='exact' with 400000 rows.* GB are free.*route='sparse'"),
+        ({"num_inducing": 300_000}, "Lower num_inducing"),
+        ({"num_inducing": 10, "subset_size": 400_000}, "Lower subset_size"),
+    ],
+)
+def test_what_cannot_fit_in_memory_is_refused_before_fitting(keywords, message, monkeypatch):
+    monkeypatch.setattr("gp_deker.estimators._member.Member.fit", None)
+    with pytest.raises(MemoryError, match=message):
+        quick(**keywords).fit(*table(400_000, 2))
+
+
+def test_yacht_beats_mc_dropout(uci):
+    x, y, x_test, y_test = (each.numpy() for each in uci("yacht", raw=True))
+    prediction = InfiniteWidthRegressor().fit(x, y).predict(x_test, return_std=True)
+    assert np.sqrt(np.mean((prediction[0] - y_test) ** 2)) < 0.67
+    assert log_likelihood(prediction, y_test) > -1.25
