@@ -1,5 +1,6 @@
 """The manual's examples and the tutorials run."""
 
+import importlib
 import re
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 from matplotlib import pyplot
 
 from .support import ROOT
+
+PUBLIC_MODULES = ["activations", "data_maps", "distributed", "estimators", "families", "finite", "metrics", "plotting"]
 
 
 def examples(path):
@@ -47,3 +50,23 @@ def test_tutorials_take_a_users_data(name, run_tutorial, tmp_path):
     np.savez(tmp_path / "wrong.npz", inputs=images)
     with pytest.raises(SystemExit, match=r"numpy\.savez"):
         run_tutorial(name, "--data", tmp_path / "wrong.npz")
+
+
+@pytest.mark.parametrize("name", ["", *PUBLIC_MODULES])
+def test_the_reference_lists_every_public_name(name):
+    module, page = importlib.import_module(f"gp_deker.{name}".rstrip(".")), (ROOT / "docs" / "api.md").read_text()
+    assert [each for each in module.__all__ if not re.search(rf"[`.]{each}\b", page)] == []
+
+
+def test_imports_run_one_way():
+    layers = [["estimators", "plotting", "finite", "distributed"], ["metrics"], ["_fitting", "_flow"], ["kernels"]]
+    layers += [["_solvers"], ["_engine"]]
+    height = {part: -level for level, parts in enumerate(layers) for part in parts}
+    for path in (ROOT / "gp_deker").rglob("*.py"):
+        own, *inner = path.relative_to(ROOT / "gp_deker").with_suffix("").parts
+        for part in re.findall(rf"^\s*from \.{{{len(inner) + 1}}}(\w+)", path.read_text(), flags=re.MULTILINE):
+            assert own == "__init__" or part not in height or height[part] < height.get(own, -9), f"{path}: {part}"
+
+
+def test_the_tutorial_on_large_data(run_tutorial):
+    assert run_tutorial("large_data").std() > 0

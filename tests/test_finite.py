@@ -185,3 +185,8 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_a_linearised_network_has_its_whole_gradient_in_the_inputs():
+    linearized = finite.LinearizedNetwork(finite.Network(NNGPKernel(2, "erf"), 3, 8), torch.randn(5, 3), torch.randn(5))
+    assert torch.autograd.gradcheck(lambda x: linearized(x, t=10.0), torch.randn(2, 3, requires_grad=True))

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._first_order import first_order
 from .._recursions.interface import Recursion, RowTerms, Tensors, regroup
 from . import dense
+from .columns import Columns
 from .policy import RunnerChoice
 from .products import bilinear_gradients, multiply
 from .tiles import Tiling, tile_budget
@@ -66,7 +67,7 @@ class MatrixFreeOperator(LinearOperator):
         if rhs.dim() == 1 or (torch.is_grad_enabled() and (self.requires_grad or rhs.requires_grad)):
             # That comes back here with columns and without a graph, and differentiates by `_bilinear_derivative`.
             return self.matmul(rhs)
-        columns = _Columns(self.batch_shape, rhs.shape[:-2])
+        columns = Columns(self.batch_shape, rhs.shape[:-2])
         product = multiply(*self._tiled(), columns.fold(rhs.to(self.dtype)))
         return columns.unfold(product, rhs.size(-1)) * self._scale
 
@@ -74,7 +75,7 @@ class MatrixFreeOperator(LinearOperator):
     def _bilinear_derivative(self, left_vecs: Tensor, right_vecs: Tensor) -> tuple[Tensor | None, ...]:
         if left_vecs.dim() == 1:
             left_vecs, right_vecs = left_vecs.unsqueeze(-1), right_vecs.unsqueeze(-1)
-        columns = _Columns(self.batch_shape, left_vecs.shape[:-2], right_vecs.shape[:-2])
+        columns = Columns(self.batch_shape, left_vecs.shape[:-2], right_vecs.shape[:-2])
         left, right = columns.fold(left_vecs.to(self.dtype)), columns.fold(right_vecs.to(self.dtype))
         of_scale, wanted = None, [term.requires_grad for term in self._terms]
         if self._scale.requires_grad:
@@ -146,25 +147,3 @@ def is_matrix_free(operator: LinearOperator | Tensor) -> bool:
     if isinstance(operator, SumLinearOperator):
         return any(map(is_matrix_free, operator.linear_ops))
     return isinstance(operator, MatrixFreeOperator)
-
-
-class _Columns:
-    """Turns the batch dimensions that only the vectors have into columns, so that each tile is computed once."""
-
-    def __init__(self, own: torch.Size, *others: torch.Size) -> None:
-        self._own, self._batch = own, torch.broadcast_shapes(own, *others)
-        self._padded = (1,) * (len(self._batch) - len(own)) + tuple(own)
-        self._extra = tuple(i for i, size in enumerate(self._batch) if size != self._padded[i])
-        self._last = tuple(range(-len(self._extra), 0))
-
-    def fold(self, vectors: Tensor) -> Tensor:
-        moved = vectors.expand(*self._batch, -1, -1).movedim(self._extra, self._last)
-        return moved.flatten(-1 - len(self._extra)).reshape(self._own.numel(), vectors.size(-2), self._width(vectors))
-
-    def unfold(self, product: Tensor, columns: int) -> Tensor:
-        kept = [size for i, size in enumerate(self._batch) if i not in self._extra]
-        extra = [self._batch[i] for i in self._extra]
-        return product.view(*kept, product.size(-2), columns, *extra).movedim(self._last, self._extra)
-
-    def _width(self, vectors: Tensor) -> int:
-        return vectors.size(-1) * torch.Size(self._batch[i] for i in self._extra).numel()

@@ -61,7 +61,10 @@ def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitRes
         if not optimizer.density.converged:
             remedy = "They are those of a subset, since conjugate gradients did not converge on all the points."
         elif len(search.history) < max_iter:
-            remedy = "No step improves it further: use model.double(), or raise the lower bound of the noise."
+            remedy = (
+                "No step improves it further: use model.double(), raise the lower bound of the noise, or move any "
+                "inducing points off the data rows."
+            )
         message = f"fit stopped unconverged after {len(search.history)} iterations, with the best parameters found."
         warnings.warn(f"{message} {remedy}", ConvergenceWarning, stacklevel=2)
     if collapsed:

@@ -17,6 +17,7 @@ from linear_operator.operators import (
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 
+from .._memory import require_memory
 from .._models import check_targets
 
 #: What a trial point may raise, and an optimiser backs off from.
@@ -73,6 +74,9 @@ def exact_log_density(covariance: LinearOperator, residual: Tensor) -> Tensor:
         # Inducing points: the operator's own Woodbury solve is exact and far cheaper than a dense one.
         with settings.fast_computations(False, True, False):
             return MultivariateNormal(torch.zeros_like(residual), covariance).log_prob(residual).sum()
+    remedy = "Use one of gp_deker's kernels with matrix_free=True, inducing points, or fewer points."
+    what = f"The exact likelihood of {covariance.size(-1)} points"
+    require_memory(3 * covariance.numel() * covariance.dtype.itemsize, covariance.device, what, remedy)
     if type(covariance) is AddedDiagLinearOperator:
         signal, noise = covariance.linear_ops
         return _GaussianLogDensity.apply(signal.to_dense(), noise.diagonal(dim1=-2, dim2=-1), residual)

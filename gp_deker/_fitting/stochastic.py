@@ -46,7 +46,7 @@ class LogDensity:
         return exact_log_density(block, residual[..., subset]) * (points / len(subset))
 
     def _estimate(self, covariance: LinearOperator, residual: Tensor, generator: torch.Generator) -> Tensor:
-        """With probes z ~ (0, P) for the preconditioner P, as in Gardner et al. (2018):
+        """With probes z ~ (0, P) for the preconditioner P, as in GPyTorch:
 
         log|K| = log|P| + E[Lanczos quadrature of log(P⁻¹K) at z], and d log|K| = E[(K⁻¹z)ᵀ·dK·(P⁻¹z)].
         """

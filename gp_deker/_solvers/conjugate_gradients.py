@@ -16,6 +16,7 @@ from linear_operator.utils import linear_cg
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
+from .._engine.columns import Columns
 from .._engine.operator import is_matrix_free
 from .._engine.policy import CHOLESKY_SIZE
 from .._memory import total_bytes
@@ -75,7 +76,11 @@ class ConjugateGradients:
 
     def precondition(self, vectors: Tensor) -> Tensor:
         # In float64 whatever the model's dtype: the Woodbury formula cancels.
-        return self.preconditioner.solve(vectors.double()).to(vectors.dtype)
+        batch_shape = self.preconditioner.batch_shape
+        columns = Columns(batch_shape, vectors.shape[:-2])
+        folded = columns.fold(vectors.double())
+        solved = self.preconditioner.solve(folded.reshape(*batch_shape, *folded.shape[-2:]))
+        return columns.unfold(solved, vectors.size(-1)).to(vectors.dtype)
 
     @torch.no_grad()
     def iterate(self, rhs: Tensor, aim: Tensor, tridiagonals: int = 0, steps: int = 0) -> Any:

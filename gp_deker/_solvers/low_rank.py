@@ -20,7 +20,7 @@ class LowRank(NamedTuple):
 
 @torch.no_grad()
 def pivoted_cholesky(matrix: LinearOperator, rank: int, pivots: Tensor | None = None) -> LowRank:
-    """Draw blocks of pivots in proportion to the variance left at each point (Chen et al., 2022), or use those given.
+    """Draw blocks of pivots in proportion to the variance left at each point, or use those given.
 
     linear_operator's own routine takes one pivot at a time and copies the factor for each, which is too slow for ranks
     in the thousands. The draws have a seed of their own, and all matrices of a batch share them.

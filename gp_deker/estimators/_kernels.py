@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .._fitting.start import with_inputs
 from ..kernels import DEKERKernel, NNGPKernel, NTKernel
-from ._table import Array
+from ._table import Array, is_wide
 
 KernelLike: TypeAlias = Kernel | Callable[..., Kernel]
 
@@ -22,8 +22,6 @@ DEFAULT_KERNELS: tuple[Callable[..., Kernel], ...] = (
     partial(NTKernel, depth=2, activation="erf"),
     partial(DEKERKernel, depth=1, bias_variance=2.0, regularization=0.5, data_variance=0.1),
 )
-# With fewer rows for each feature, separate lengthscales fit the noise.
-_ROWS_FOR_EACH_LENGTHSCALE = 4
 
 
 def build_kernels(choice: KernelLike | Sequence[KernelLike] | None, rows: int, features: int) -> list[ScaleKernel]:
@@ -31,7 +29,7 @@ def build_kernels(choice: KernelLike | Sequence[KernelLike] | None, rows: int, f
     choices = DEFAULT_KERNELS if choice is None else choice if isinstance(choice, list | tuple) else [choice]
     if not choices:
         raise ValueError("kernel is empty. Pass at least one, or None for the default kernels.")
-    ard_num_dims = features if rows >= _ROWS_FOR_EACH_LENGTHSCALE * features else None
+    ard_num_dims = None if is_wide(rows, features) else features
     kernels = []
     for each in choices:
         kernel = each(ard_num_dims=ard_num_dims) if callable(each) and not isinstance(each, Kernel) else each
@@ -51,5 +49,5 @@ def relevances(kernel: Kernel, varies: NDArray[np.bool_]) -> Array:
     for part, seen in with_inputs(kernel, columns if kernel.active_dims is None else columns[kernel.active_dims]):
         if part.has_lengthscale:
             np.add.at(total, seen.cpu().numpy(), part.lengthscale.detach().reciprocal().cpu().numpy().ravel())
-    total = (total if total.any() else 1.0) * varies
+    total = np.where(varies, total if total.any() else 1.0, 0.0)
     return total / total.sum() if total.any() else total

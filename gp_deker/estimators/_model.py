@@ -14,6 +14,7 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from ._repeats import MergedRows
+from ._table import is_wide
 
 # The least noise, as a share of the targets' variance.
 _NOISE_FLOOR = 1e-6
@@ -27,6 +28,8 @@ class TabularGP(ExactGP):
         likelihood = GaussianLikelihood(noise_constraint=GreaterThan(_NOISE_FLOOR))
         super().__init__(x, y, RepeatedRowsLikelihood(rows, x) if rows.measures_scatter else likelihood)
         self.mean_module, self.covar_module = ConstantMean(), kernel
+        # In a wide table one more free parameter can fit the last residual exactly, which sends the noise to zero.
+        self.mean_module.requires_grad_(not is_wide(*x.shape))
         self.to(x)
 
     def forward(self, x: Tensor) -> MultivariateNormal:

@@ -19,7 +19,7 @@ from ._kernels import KernelLike, build_kernels
 from ._member import Member, Spread
 from ._repeats import MergedRows
 from ._routes import Route, check_matrix_free, choose_route
-from ._table import Array, Standardizer, read_features, read_targets
+from ._table import Array, Standardizer, is_wide, read_features, read_targets
 
 _STATE_FORMAT = 1
 
@@ -163,7 +163,9 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
     def _fit(self, x: Array, y: Array) -> None:
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
         inducing, device = check_count("num_inducing", self.num_inducing), _check_device(self.device)
-        self._features, self._target = Standardizer.of(x), Standardizer.of(y)
+        # Around their mean the rows sum to zero. In a wide table each target would then follow exactly from the others.
+        wide = is_wide(len(np.unique(x, axis=0)), x.shape[1])
+        self._features, self._target = Standardizer.of(x, by_median=wide), Standardizer.of(y)
         rows = MergedRows.of(self._features(x), self._target(y))
         subset = np.sort(check_random_state(self.random_state).permutation(len(rows.x))[:subset_size])
 

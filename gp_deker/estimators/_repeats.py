@@ -5,6 +5,7 @@ far too small. So the noise is split in two: ``y = f(x) + u(x) + e``. The part u
 the scatter among repeats.
 """
 
+import sys
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,7 +38,7 @@ class MergedRows:
     @property
     def measures_scatter(self) -> bool:
         """Whether the repeats say anything about e. A few exact copies do not."""
-        return self.repeats >= _ENOUGH_REPEATS or self.scatter > np.finfo(np.float64).eps
+        return self.repeats >= _ENOUGH_REPEATS or self.scatter > sys.float_info.epsilon
 
     def select(self, rows: NDArray[np.intp]) -> "MergedRows":
         return replace(self, x=self.x[rows], y=self.y[rows], counts=self.counts[rows])

@@ -48,16 +48,22 @@ class Standardizer:
     varies: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, values: Array) -> "Standardizer":
+    def of(cls, values: Array, *, by_median: bool = False) -> "Standardizer":
         # Dividing first keeps the squares from overflowing.
         size = np.abs(values).max(0)
         size = np.where(size > 0, size, 1.0)
         unit = values / size
         varies = np.ptp(unit, axis=0) > 8 * np.finfo(np.float64).eps
-        return cls(unit.mean(0) * size, np.where(varies, unit.std(0), 1.0) * size, varies)
+        center = np.median(unit, axis=0) if by_median else unit.mean(0)
+        return cls(center * size, np.where(varies, unit.std(0), 1.0) * size, varies)
 
     def __call__(self, values: Array) -> Array:
         return np.where(self.varies, (values - self.center) / self.scale, 0.0)
+
+
+def is_wide(rows: int, features: int) -> bool:
+    """Whether there are so few rows that a parameter for each column would fit the noise."""
+    return rows < 4 * features
 
 
 def _check_finite(what: str, column: Array) -> None:

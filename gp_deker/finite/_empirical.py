@@ -34,7 +34,6 @@ def empirical_ntk(network: Network, x1: Tensor, x2: Tensor | None = None, *, tra
     return jacobian_product(left, left if x2 is None else jacobian_factors(network, x2, train))
 
 
-@torch.no_grad()
 def jacobian_factors(network: Network, x: Tensor, train: Train) -> JacobianFactors:
     def total_output(shifts: dict[int, Tensor]) -> tuple[Tensor, list[Tensor]]:
         trace = network._trace(x, shifts)

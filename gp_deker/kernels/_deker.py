@@ -30,7 +30,7 @@ class DEKERKernel(RecursiveKernel):
             + E[\sigma(u)\sigma(v)]
 
     The ``"relu"`` family gets rougher with depth, and at the fixed point jumps at x = x′ as if it held noise. That
-    suits noisy regression, but not Bayesian optimisation or moving inducing points.
+    suits noisy regression, but not Bayesian optimisation, and inducing points should start beside the data rows.
 
     :param depth: The number of updates, or ``math.inf`` for the fixed point.
     :param family: ``"relu"``, ``"linear"``, ``"erf"``, ``"bernoulli"``, an object from :mod:`gp_deker.families`, or

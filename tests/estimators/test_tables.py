@@ -114,6 +114,12 @@ def test_more_features_than_rows():
     assert coverage(regressor.predict(x[40:], return_std=True), y[40:]) > 0.85
 
 
+@pytest.mark.parametrize("rows", [25, 50, 51])
+def test_a_wide_table_is_not_overconfident(rows):
+    (x, y), (test, fresh) = table(rows, 50), table(300, 50, seed=1)
+    assert coverage(InfiniteWidthRegressor().fit(x, y).predict(test, return_std=True), fresh) > 0.8
+
+
 def test_copies_of_rows_add_nothing():
     (x, y), (test, _) = table(60), table(20, seed=1)
     once, twice = quick().fit(x, y), quick().fit(np.tile(x, (2, 1)), np.tile(y, 2))
