@@ -24,8 +24,13 @@ from gp_deker import DEKERKernel, NNGPKernel, NTKernel
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="one short step, to check that the script runs")
+parser.add_argument("--activation", default="relu", help="the NNGP's activation, for example erf")
 parser.add_argument("--output", default="bayesian_optimization.png", help="where to save the picture")
 options, _ = parser.parse_known_args()
+try:
+    NNGPKernel(activation=options.activation)
+except ValueError as error:
+    parser.error(str(error))
 seeds, initial, steps, max_iter = (2, 8, 1, 3) if options.quick else (5, 20, 30, 50)
 torch.set_default_dtype(torch.float64)
 objective = Hartmann(dim=6, negate=True)
@@ -34,7 +39,7 @@ objective = Hartmann(dim=6, negate=True)
 kernels: dict[str, Callable[[], Kernel | None]] = {
     "BoTorch default": lambda: None,
     "BoTorch infinite-width": lambda: ScaleKernel(InfiniteWidthBNNKernel(depth=3)),
-    "NNGP": lambda: ScaleKernel(NNGPKernel(ard_num_dims=6)),
+    "NNGP": lambda: ScaleKernel(NNGPKernel(activation=options.activation, ard_num_dims=6)),
     "NTK": lambda: ScaleKernel(NTKernel(ard_num_dims=6)),
     "DEKER": lambda: ScaleKernel(DEKERKernel(ard_num_dims=6)),
 }
