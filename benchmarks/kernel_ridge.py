@@ -208,7 +208,6 @@ def main() -> None:
     for name in options.sets:
         x, y = load_diabetes(return_X_y=True) if name == "diabetes" else load_uci(options.folder, name)[:2]
         problems.append(make_problem(name, torch.tensor(x), torch.tensor(y), options.repeats))
-    options.results.parent.mkdir(parents=True, exist_ok=True)
     log = ResultLog(options.results)
     results = {
         problem.name: {column: run_grid(log, problem, column) for column in GRIDS}

@@ -31,6 +31,7 @@ class ResultLog:
 
     def add(self, key: Key, result: Mapping[str, float]) -> None:
         self._results[key] = dict(result)
+        self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a") as file:
             # The line break comes first, so that it also ends a line that was cut short.
             file.write("\n" + json.dumps({"key": key, "result": self._results[key]}))

@@ -1,6 +1,6 @@
 """Accuracy and calibration on the UCI regression sets with their standard splits, as Markdown tables.
 
-An interrupted run goes on where it stopped. Several runs can share one results file.
+An interrupted run goes on where it stopped. ``--fits`` with no value prints what the results file holds.
 """
 
 import argparse
@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=MC_DROPOUT, default=list(MC_DROPOUT)[:5])
     parser.add_argument("--splits", nargs="+", type=int, choices=range(20), default=list(range(20)))
     parser.add_argument("--fits", nargs="*", choices=FITS, default=["default", "matern", "botorch"])
-    parser.add_argument("--results", default="uci.jsonl")
+    parser.add_argument("--results", default="results/uci.jsonl")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--time", action="store_true", help="only time fits on concrete beside scikit-learn's GP")
     options = parser.parse_args()

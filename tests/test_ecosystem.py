@@ -132,6 +132,7 @@ def test_one_output_fills_a_gap_in_another(kind):
 
 
 @every_class
+@pytest.mark.filterwarnings("error:The fit has collapsed")
 def test_dirichlet_classification_of_held_out_digits(kind):
     pixels, labels = map(torch.as_tensor, load_digits(return_X_y=True))
     train, test = torch.randperm(len(labels))[:300].split([100, 200])

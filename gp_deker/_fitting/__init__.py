@@ -86,5 +86,6 @@ def _calls_everything_noise(model: ExactGP, log_likelihood: float) -> bool:
     variance = target_variance(residual)
     # A kernel can also imitate noise, and then scores what independent points score.
     independent = -(residual.size(-1) * (2 * math.pi * math.e * variance).log() / 2).sum()
-    too_noisy = noise.flatten(-len(prior.event_shape)).mean(-1) > 0.9 * variance
+    # Where noise is uneven, as in Dirichlet classification, the quiet points carry the signal.
+    too_noisy = noise.flatten(-len(prior.event_shape)).amin(-1) > 0.9 * variance
     return bool(too_noisy.any() or abs(log_likelihood - independent) < 0.01)

@@ -11,8 +11,10 @@ from sklearn.neighbors import NearestNeighbors
 
 from ._table import Array
 
-# From sharp to flat: a number of neighbours, and the weight of the overall mean beside their own, about 1/3 each.
-_SMOOTHINGS = [(30, 0.5), (30, 5.0), (100, 1.0), (100, 30.0), (0, 1.0)]
+_NEIGHBORS = 30
+# How much of a factor may come from the neighbours. The rest is kept back for an outlier in a quiet region: it leaves
+# no trace in the training rows, and would cost more than all the sharpness there has gained.
+_LOCAL_SHARES = (0.0, 1 / 3, 2 / 3)
 _LEVEL = 0.95
 
 
@@ -44,17 +46,16 @@ class VarianceScale:
 
     places: Array
     squares: Array
-    neighbors: int
-    overall_weight: float
+    local_share: float
     correction: float = 1.0
 
     @classmethod
     def of(cls, places: Array, squares: Array, hyperparameter_share: float) -> "VarianceScale":
-        """The smoothing with the best log score, corrected so that 95% intervals cover 95% of the rows.
+        """The share with the best log score, corrected so that 95% intervals cover 95% of the rows.
 
         :param hyperparameter_share: Their number over that of the rows. The left-out rows helped to choose them.
         """
-        candidates = [cls(places, squares, *smoothing) for smoothing in _SMOOTHINGS]
+        candidates = [cls(places, squares, share) for share in _LOCAL_SHARES]
         factors = [candidate._local_mean(None) for candidate in candidates]
         best = np.argmin([np.log(each).mean() + np.log((squares / each).mean() + 1e-12) for each in factors])
         scores = np.sort(squares / factors[best])
@@ -71,11 +72,11 @@ class VarianceScale:
         # One more residual, of the size that the GP expects, keeps a perfect fit from claiming no uncertainty.
         total, rows = self.squares.sum() + 1, len(self.squares)
         overall = (total - self.squares) / rows if places is None else np.full(len(places), total / (rows + 1))
-        count = min(self.neighbors + 1, rows - 1)
-        if count < 2:
+        count = min(_NEIGHBORS + 1, rows - 1)
+        if count < 2 or not self.local_share:
             return overall
         distances, nearest = NearestNeighbors(n_neighbors=count).fit(self.places).kneighbors(places)
-        # The farthest neighbour has no weight, so the factor is continuous.
+        # The farthest neighbour has no weight, so the factor is continuous. If all are as far, none has.
         weights = 1 - ((distances + 1e-6) / (distances[:, -1:] + 1e-6)) ** 2
-        pooled = (weights * self.squares[nearest]).sum(1) + self.overall_weight * overall
-        return pooled / (weights.sum(1) + self.overall_weight)
+        local = ((weights * self.squares[nearest]).sum(1) + 1e-3 * overall) / (weights.sum(1) + 1e-3)
+        return self.local_share * local + (1 - self.local_share) * overall
