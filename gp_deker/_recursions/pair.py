@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ class GaussianPair:
         self.std2 = std2
         self.versine = versine
         self._coversine = coversine
+        # What an activation's two moments have in common.
+        self._shared: dict[str, Any] = {}
 
     @classmethod
     def identical(cls, std: Tensor) -> "GaussianPair":

@@ -41,7 +41,7 @@ class _Smoothed:
         self.precision = precision1 * precision2
         self.signal = (pair.std1 * precision1) * (pair.std2 * precision2)
         self.sine = self.signal * pair.correlation
-        noise_share = noise_share1 + noise_share2 - noise_share1 * noise_share2
+        noise_share = torch.addcmul(noise_share1, 1 - noise_share1, noise_share2)
         self.cosine = (noise_share + self.signal.square() * pair.sine_squared).sqrt()
 
     @property
@@ -67,10 +67,15 @@ class Erf(_Odd):
         return torch.erf(z)
 
     def product(self, pair: GaussianPair) -> Tensor:
-        return 2 / math.pi * _Smoothed(pair, 0.5, 0.5).arcsine
+        return 2 / math.pi * self._smoothed(pair).arcsine
 
     def derivative_product(self, pair: GaussianPair) -> Tensor:
-        return 2 / math.pi * _Smoothed(pair, 0.5, 0.5).arcsine_slope
+        return 2 / math.pi * self._smoothed(pair).arcsine_slope
+
+    def _smoothed(self, pair: GaussianPair) -> _Smoothed:
+        if "erf" not in pair._shared:
+            pair._shared["erf"] = _Smoothed(pair, 0.5, 0.5)
+        return pair._shared["erf"]
 
 
 @dataclass(frozen=True, repr=False)

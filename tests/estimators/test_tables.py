@@ -222,6 +222,7 @@ def test_fitting_leaves_torch_alone():
     assert not hasattr(clone(regressor), "route_")
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_a_regressor_saved_in_format_1_loads():
     regressors, x, expected = pickle.loads((Path(__file__).parent / "regressors_format_1.pickle").read_bytes())
     assert [regressor.route_ for regressor in regressors] == ["exact", "matrix_free", "sparse"]
