@@ -149,7 +149,7 @@ def test_a_curve_on_positive_inputs(build):
     with warnings.catch_warnings():
         # On noise-free data a kernel with a nugget gains from shrinking it ever further, so max_iter may run out.
         warnings.filterwarnings("ignore", "fit stopped unconverged")
-        fit(model, progress=False)
+        fit(model, max_iter=60, progress=False)
     # The best straight line is off by 0.38.
     assert rmse(model, x[1:-1:2], (3 * x[1:-1:2]).sin()) < 0.15
 

@@ -81,7 +81,12 @@ class ExactPosterior(Posterior):
 
     @cached_property
     def _factorization(self) -> Tensor:
-        covariance = self._kernel(self.centers).to_dense()
+        # The lower triangle, strip by strip: other libraries' kernels hold several copies of what they are asked for.
+        covariance, start = self.centers.new_zeros(len(self.centers), len(self.centers)), 0
+        for strip in self._chunks(self.centers):
+            rows = self.centers[start:]
+            covariance[start:, start : start + len(strip)] = self._kernel(rows, strip).to_dense()
+            start += len(strip)
         covariance.diagonal().add_(self._noise)
         return psd_safe_cholesky(covariance, max_tries=8)
 

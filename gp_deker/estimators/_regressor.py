@@ -18,7 +18,7 @@ from ._ensemble import Ensemble
 from ._kernels import KernelLike, build_kernels
 from ._member import Member, Spread
 from ._repeats import MergedRows
-from ._routes import Route, check_matrix_free, choose_route
+from ._routes import Route, check_matrix_free, check_subset, choose_route
 from ._table import Array, Standardizer, is_wide, read_features, read_targets
 
 _STATE_FORMAT = 1
@@ -171,7 +171,7 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
 
         kernels = build_kernels(self.kernel, len(subset), x.shape[1])
         self.route_ = choose_route(self.route, kernels, len(rows.x), inducing, device)
-        require_memory(40 * len(subset) ** 2, device, f"Fitting on {len(subset)} rows", "Lower subset_size.")
+        check_subset(kernels, len(subset), device)
         members = [Member(kernel, rows, device) for kernel in kernels]
         if self.route_ == "matrix_free":
             for member in members:

@@ -41,6 +41,12 @@ def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: i
     return route
 
 
+def check_subset(kernels: Sequence[Kernel], rows: int, device: torch.device) -> None:
+    # Other kernels keep their intermediate matrices for the backward pass.
+    matrices = 5 if all(map(own_kernels, kernels)) else 20
+    require_memory(8 * matrices * rows**2, device, f"Fitting on {rows} rows", "Lower subset_size.")
+
+
 def check_matrix_free(kernel: Kernel, x: torch.Tensor) -> None:
     set_matrix_free(kernel, True)
     if not is_matrix_free(kernel(x[:2]).evaluate_kernel()):

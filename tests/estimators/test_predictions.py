@@ -14,6 +14,7 @@ from gp_deker import NNGPKernel
 from gp_deker.estimators import InfiniteWidthRegressor, _routes
 from gp_deker.estimators._calibration import stacking_weights
 from gp_deker.estimators._model import TabularGP
+from gp_deker.estimators._posteriors import Posterior
 from gp_deker.estimators._repeats import MergedRows
 from gp_deker.metrics import coverage, log_likelihood
 
@@ -56,7 +57,8 @@ def test_uncalibrated_it_is_its_gpytorch_model(route, data):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_leave_one_out_is_what_leaving_out_gives(route):
+def test_leave_one_out_is_what_leaving_out_gives(route, monkeypatch):
+    monkeypatch.setattr(Posterior, "_chunks", lambda self, x: x.split(7))
     regressor = quick(route=route, num_inducing=10).fit(*table(30))
     model = regressor.model_
     (x,), residual = model.train_inputs, (model.train_targets - model.mean_module.constant).detach().numpy()
@@ -156,8 +158,10 @@ def test_calibration_follows_uneven_noise():
     train, (x, y) = table(400, noise=noise), table(3000, seed=1, noise=noise)
     calibrated, plain = (quick(calibrate=choice).fit(*train).predict(x, return_std=True) for choice in (True, False))
     assert log_likelihood(calibrated, y) > log_likelihood(plain, y) + 0.2
-    loud = x[:, 0] > 0
-    assert coverage([each[loud] for each in plain], y[loud]) < 0.88 < coverage([e[loud] for e in calibrated], y[loud])
+    # With a third held back, the factors are 5/3 and 1/3 away from the border, and the deviations differ by √5.
+    loud, quiet = x[:, 0] > 0.5, x[:, 0] < -0.5
+    assert np.median(calibrated[1][loud]) / np.median(calibrated[1][quiet]) == pytest.approx(5**0.5, rel=0.2)
+    assert coverage([each[loud] for each in calibrated], y[loud]) > coverage([each[loud] for each in plain], y[loud])
     assert 0.92 < coverage(calibrated, y) < 0.98
 
 

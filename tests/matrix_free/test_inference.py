@@ -75,7 +75,7 @@ def test_many_test_points_come_in_chunks_below_the_cholesky_size_too(monkeypatch
     model, x = regression(30, NTKernel(1, matrix_free=True)), torch.randn(600, 3)
     mean, covariance = posterior_by_cholesky(model, x)
     variance = covariance.diagonal().clone()
-    with LargestTensor() as largest:
+    with settings.max_eager_kernel_size(512), LargestTensor() as largest:
         assert_agree(model(x), mean, variance)
     assert largest.size < 600**2 / 8
 

@@ -22,6 +22,12 @@ from .support import LargestTensor, both
 class _OnKernel:
     seed, batch_shape, columns = 0, (), None
 
+    @pytest.fixture(autouse=True)
+    def _default_solvers(self):
+        """Importing BoTorch, as other test files do, turns them off."""
+        with gpytorch.settings.fast_computations(True, True, True), gpytorch.settings.max_cholesky_size(800):
+            yield
+
     def create_linear_op(self):
         # Spread over many dimensions, the rows give the well-conditioned matrix that the test case assumes.
         generator = torch.Generator().manual_seed(0)
