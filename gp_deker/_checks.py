@@ -27,6 +27,11 @@ def check_finite(name: str, tensor: Tensor) -> None:
         )
 
 
+def rounding_remedy(dtype: torch.dtype) -> str:
+    """What to do when rounding in this dtype is too large beside the noise."""
+    return "Raise the noise" if dtype == torch.float64 else "Call model.double(), or raise the noise"
+
+
 def check_number(name: str, value: object, *, allow_zero: bool) -> float:
     """``value`` as a float, if it is a finite number above zero, or zero where that is allowed."""
     if isinstance(value, Tensor) and value.numel() == 1:

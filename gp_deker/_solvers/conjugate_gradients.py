@@ -16,6 +16,7 @@ from linear_operator.utils import linear_cg
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
+from .._checks import rounding_remedy
 from .._engine.columns import Columns
 from .._engine.operator import is_matrix_free
 from .._engine.policy import CHOLESKY_SIZE
@@ -58,7 +59,7 @@ class ConjugateGradients:
         #: σ, as ``... x 1``.
         self.deviation = noise.amin(-1, keepdim=True).sqrt()
         rank = preconditioner_rank(signal.size(-1), signal.batch_shape.numel(), signal.device)
-        self.low_rank = pivoted_cholesky(signal, rank if pivots is None else len(pivots), pivots)
+        self.low_rank = pivoted_cholesky(signal, rank, pivots)
         self.diagonal = noise + self.low_rank.leftover
         self.preconditioner = LowRankRootAddedDiagLinearOperator(
             LowRankRootLinearOperator(self.low_rank.factor), DiagLinearOperator(self.diagonal)
@@ -122,7 +123,7 @@ class ConjugateGradients:
             return True
         remedy = "Raise gpytorch.settings.max_cg_iterations or max_preconditioner_size, or the noise"
         if not exhausted:
-            remedy = "Raise the noise" if residual.dtype == torch.float64 else "Call model.double(), or raise the noise"
+            remedy = rounding_remedy(residual.dtype)
         warnings.warn(
             f"Conjugate gradients did not converge: after {self.iterations} iterations the residual is {excess:.2g} "
             f"times what exact results need. {remedy}.",

@@ -14,6 +14,7 @@ from linear_operator import LinearOperator, to_dense
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
+from .._checks import rounding_remedy
 from .._engine.operator import is_matrix_free
 from .._engine.policy import CHOLESKY_SIZE
 from .._first_order import first_order
@@ -105,7 +106,7 @@ def warn_if_rounding_matters(prior: LinearOperator, noisy: LinearOperator) -> No
         noise = (noisy.diagonal(dim1=-2, dim2=-1) - variance).amin(-1)
         rounding = torch.finfo(variance.dtype).eps * math.sqrt(variance.size(-1)) * variance.amax(-1)
     if (rounding > 0.1 * noise).any():
-        remedy = "Raise the noise" if variance.dtype == torch.float64 else "Call model.double(), or raise the noise"
+        remedy = rounding_remedy(variance.dtype)
         warnings.warn(
             f"In {variance.dtype}, rounding in a kernel with variances up to {variance.max().item():.3g} is "
             f"comparable to the observation noise, so predictive variances may be far off. {remedy}.",
