@@ -38,10 +38,9 @@ class Dynamics(ABC):
     def eigenvalue_range(self) -> tuple[float, float]:
         """A lower bound on the eigenvalues of G̃ that are above rounding level, and the largest."""
 
-    @property
     @abstractmethod
-    def chunk_size(self) -> int:
-        """How many test points to take at a time."""
+    def chunk_size(self, features: Tensor) -> int:
+        """How many of these test points to take at a time."""
 
     @abstractmethod
     def weights(self, schedule: Schedule) -> Tensor:
@@ -72,7 +71,7 @@ class Dynamics(ABC):
         return Projection(self, features, features.size(-2)).covariance(schedule)
 
     def _chunks(self, features: Tensor) -> tuple[Tensor, ...]:
-        return features.split(self.chunk_size, dim=-2)
+        return features.split(self.chunk_size(features), dim=-2)
 
 
 class Projection:

@@ -75,9 +75,9 @@ class EigenDynamics(Dynamics):
             return rows @ vectors.mT @ self._kept("prior", self._noisy_prior) @ vectors
         return rows @ self._kept("rotated prior", lambda: vectors.mT @ self._noisy_prior() @ vectors)
 
-    @property
-    def chunk_size(self) -> int:
-        return chunk_size(self.spectrum.values.numel())
+    def chunk_size(self, features: Tensor) -> int:
+        batch = torch.broadcast_shapes(features.shape[:-2], self.spectrum.values.shape[:-2]).numel()
+        return chunk_size(batch * self.points, smallest=1)
 
     def _noisy_prior(self) -> Tensor:
         return self.snapshot.training_operator(tangent=False).to_dense()

@@ -52,8 +52,7 @@ class KrylovDynamics(Dynamics):
     def times_prior(self, rows: Tensor, total_rows: int) -> Tensor:
         return (self._prior @ rows.mT).mT
 
-    @property
-    def chunk_size(self) -> int:
+    def chunk_size(self, features: Tensor) -> int:
         return block_width(self.points)
 
     @cached_property
@@ -63,8 +62,9 @@ class KrylovDynamics(Dynamics):
     def _respond(self, rows: Tensor, schedule: Schedule, tolerance: float) -> Tensor:
         """``amounts x batch x rows x n``."""
         constant = replace(schedule, amounts=schedule.amounts.detach())
-        blocks = [_Response.apply(self, block, constant, tolerance) for block in rows.split(self.chunk_size, dim=-2)]
-        return torch.cat(blocks, dim=-2) + _NoGradient.apply(schedule.amounts, *self.snapshot.tensors)
+        blocks = rows.split(block_width(self.points), dim=-2)
+        responses = [_Response.apply(self, block, constant, tolerance) for block in blocks]
+        return torch.cat(responses, dim=-2) + _NoGradient.apply(schedule.amounts, *self.snapshot.tensors)
 
     def _converge(self, rows: Tensor, schedule: Schedule, tolerance: float) -> Tensor:
         previous, error = None, 0.0

@@ -14,9 +14,9 @@ _CHUNK_ENTRIES = 2**22
 _SMALLEST_CHUNK = 64
 
 
-def chunk_size(entries_for_each: int) -> int:
+def chunk_size(entries_for_each: int, smallest: int = _SMALLEST_CHUNK) -> int:
     """How many test points to take at a time, if each has this many entries of a test x train matrix."""
-    return max(_SMALLEST_CHUNK, _CHUNK_ENTRIES // entries_for_each)
+    return max(smallest, _CHUNK_ENTRIES // entries_for_each)
 
 
 class Moments:
