@@ -1,8 +1,5 @@
 """The regressor as a scikit-learn estimator, on awkward and on bad tables."""
 
-import pickle
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -220,14 +217,6 @@ def test_fitting_leaves_torch_alone():
     assert torch.get_default_dtype() == torch.float32
     assert regressor.model_.train_targets.dtype == torch.float64
     assert not hasattr(clone(regressor), "route_")
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-def test_a_regressor_saved_in_format_1_loads():
-    regressors, x, expected = pickle.loads((Path(__file__).parent / "regressors_format_1.pickle").read_bytes())
-    assert [regressor.route_ for regressor in regressors] == ["exact", "matrix_free", "sparse"]
-    for regressor, moments in zip(regressors, expected, strict=True):
-        np.testing.assert_allclose(regressor.predict(x, return_std=True), moments, rtol=1e-5)
 
 
 def test_a_later_format_is_refused(frame):

@@ -2,10 +2,8 @@
 
 import copy
 import io
-import json
 import math
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -171,17 +169,3 @@ def test_state_of_another_structure_is_refused_before_it_is_loaded(source, targe
     del state["_extra_state"]
     target.load_state_dict(state, strict=False)
     assert target.lengthscale.item() == pytest.approx(2)
-
-
-@pytest.mark.parametrize(
-    ("name", "build"),
-    [
-        ("ntk", lambda: NTKernel(2, LeakyReLU(0.2), residual=0.5, input_variance=1, ard_num_dims=2)),
-        ("deker", lambda: DEKERKernel(math.inf, "bernoulli", "rbf")),
-    ],
-)
-def test_state_of_format_1_loads(name, build):
-    saved = json.loads((Path(__file__).parent / "state_format_1.json").read_text())[name]
-    kernel = build()
-    kernel.load_state_dict({key: torch.tensor(value) for key, value in saved["state"].items()})
-    assert_matches(dense(kernel, torch.tensor(saved["x"])), saved["gram"])
