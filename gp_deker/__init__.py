@@ -1,8 +1,25 @@
 """NNGP, neural tangent and deep equilibrium kernels for GPyTorch."""
 
-from . import activations, data_maps, families
+import importlib
+from types import ModuleType
+
+from . import _format_1, activations, data_maps, families
+from . import distributed as distributed
+from . import estimators as estimators
+from . import finite as finite
+from . import metrics as metrics
 from ._fitting import fit
 from ._flow import GradientFlow
 from .kernels import DEKERKernel, NNGPKernel, NTKernel
 
+__version__ = "0.1.0"
 __all__ = ["DEKERKernel", "GradientFlow", "NNGPKernel", "NTKernel", "activations", "data_maps", "families", "fit"]
+
+_format_1.register_old_names()
+
+
+def __getattr__(name: str) -> ModuleType:
+    # This one needs matplotlib, which is optional, so it is imported at its first use.
+    if name == "plotting":
+        return importlib.import_module(".plotting", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,6 +10,8 @@ from torch import Tensor
 from ._component import list_choices
 
 Train = Literal["all", "readout"]
+#: Even a small matrix takes a minute at this depth.
+MAX_DEPTH = 100_000
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -29,7 +31,18 @@ def check_finite(name: str, tensor: Tensor) -> None:
 
 def rounding_remedy(dtype: torch.dtype) -> str:
     """What to do when rounding in this dtype is too large beside the noise."""
-    return "Raise the noise" if dtype == torch.float64 else "Call model.double(), or raise the noise"
+    return "Raise the noise" if dtype == torch.float64 else "Call model.double() for float64, or raise the noise"
+
+
+def check_float64(what: str, like: Tensor) -> None:
+    """Refuse a device that has no float64, such as Apple's MPS."""
+    try:
+        like.new_zeros(1).double()
+    except TypeError as error:
+        raise TypeError(
+            f"{what} needs float64, which device {like.device} does not have. Move the model and its data to the CPU, "
+            "with model.cpu()."
+        ) from error
 
 
 def check_number(name: str, value: object, *, allow_zero: bool) -> float:
@@ -46,6 +59,16 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}; got {name}={value!r}.")
     return int(value)
+
+
+def check_depth(name: str, value: object) -> int:
+    """A number of layers or updates."""
+    if (depth := check_count(name, value, minimum=0)) > MAX_DEPTH:
+        raise ValueError(
+            f"{name} can be at most {MAX_DEPTH:,}; got {name}={value}. Lower it or, for the limit of many layers, use "
+            "a kernel with depth=math.inf."
+        )
+    return depth
 
 
 def check_train(train: Train) -> Train:

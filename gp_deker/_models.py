@@ -1,23 +1,43 @@
-"""Checks of a user's ``ExactGP`` that fitting and gradient flow share."""
+"""Checks of a user's ``ExactGP`` and its targets."""
 
 import torch
 from gpytorch import settings
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from ._checks import check_finite
+from ._checks import check_finite, check_float64
 
 
-def check_model(model: object, *, allow_missing_targets: bool = False) -> None:
+def check_model(model: object, user: str) -> None:
+    """Refuse what ``user``, the name of a function or class, cannot work with."""
     if not isinstance(model, ExactGP):
         remedy = "Pass each of model.models in turn." if hasattr(model, "models") else "Wrap the kernel in one."
         raise TypeError(f"model must be a gpytorch.models.ExactGP; got a {type(model).__name__}. {remedy}")
     if model.train_inputs is None or model.train_targets is None or model.train_targets.numel() == 0:
         raise ValueError("model has no training data. Pass them to its constructor, or call model.set_train_data.")
+    check_float64(user, model.train_targets)
     for inputs in model.train_inputs:
         check_finite("model.train_inputs", inputs)
-    if not (allow_missing_targets and settings.observation_nan_policy.value() == "mask"):
-        check_finite("model.train_targets", model.train_targets)
+    targets = model.train_targets
+    if missing_targets(targets, ("mask",)) is not None:
+        targets = targets.masked_fill(targets.isnan(), 0.0)
+    check_finite("model.train_targets", targets)
+
+
+def missing_targets(targets: Tensor, policies: tuple[str, ...] = ("mask", "fill")) -> Tensor | None:
+    """Which of the ``... x n`` targets to leave out under GPyTorch's ``observation_nan_policy``, if any.
+
+    Under ``"mask"`` the result has shape ``n``: a point that is missing in one member of a batch is left out of all.
+    """
+    missing, policy = targets.isnan(), settings.observation_nan_policy.value()
+    if not missing.any():
+        return None
+    if policy not in policies:
+        raise ValueError(
+            f"model.train_targets must be finite, but holds {int(missing.sum())} NaN value(s). Drop those rows, or "
+            "have them left out: with gpytorch.settings.observation_nan_policy('mask')."
+        )
+    return missing.reshape(-1, missing.size(-1)).any(0) if policy == "mask" else missing
 
 
 def check_targets(name: str, targets: Tensor, shape: torch.Size, event_rank: int) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import activations
 from ._component import Component
-from ._recursions.pair import GaussianPair
+from ._numerics.pair import GaussianPair
 
 __all__ = ["RBF", "ArcCos", "DataMap", "Erf", "Linear", "Zero"]
 

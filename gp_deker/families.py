@@ -7,18 +7,26 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import activations
-from ._recursions.geometry import zero_row_offset
-from ._recursions.interface import Tensors
-from ._recursions.pair import GaussianPair
+from ._numerics.angles import zero_row_offset
+from ._numerics.pair import GaussianPair
 from .activations._base import Nonlinearity
 from .activations._named import ActivationLike, as_activation
 
 __all__ = ["Bernoulli", "CanonicalLink", "Erf", "Family", "Linear", "ReLU"]
+
+
+class _MomentTerms(NamedTuple):
+    """What an update needs from each row: its data's moments, and one over the root mean square of its gradient."""
+
+    data_rms: Tensor
+    data_mean: Tensor
+    scale: Tensor
 
 
 class Family(Nonlinearity, ABC):
@@ -49,13 +57,15 @@ class Family(Nonlinearity, ABC):
         rho_rho, rho_sigma, sigma_rho, sigma_sigma = self.moments(pair)
         return data_product * rho_rho - mean1 * rho_sigma - mean2 * sigma_rho + sigma_sigma
 
-    def _row_terms(self, std: Tensor, data_rms: Tensor, data_mean: Tensor, gradient_rms: Tensor) -> Tensors:
-        return data_rms, data_mean, gradient_rms.reciprocal()
+    def _row_terms(self, std: Tensor, data_rms: Tensor, data_mean: Tensor, gradient_rms: Tensor) -> Any:
+        return _MomentTerms(data_rms, data_mean, gradient_rms.reciprocal())
 
-    def _versine(self, pair: GaussianPair, data_versine: Tensor, left: Tensors, right: Tensors) -> Tensor:
+    def _versine(self, pair: GaussianPair, data_versine: Tensor, left: Any, right: Any) -> Tensor:
         """One minus the next correlation, from :meth:`_row_terms` of both rows."""
-        (rms1, mean1, scale1), (rms2, mean2, scale2) = left, right
-        return 1 - self._gradient_product(pair, rms1 * (1 - data_versine) * rms2, mean1, mean2) * scale1 * scale2
+        data_product = left.data_rms * (1 - data_versine) * right.data_rms
+        return (
+            1 - self._gradient_product(pair, data_product, left.data_mean, right.data_mean) * left.scale * right.scale
+        )
 
 
 @dataclass(frozen=True, repr=False, init=False)
@@ -106,6 +116,16 @@ class Bernoulli(CanonicalLink):
         super().__init__("sigmoid")
 
 
+class _ReLUTerms(NamedTuple):
+    """The parts of a row's gradient, scaled so that ``data² - 2·mean·feature + feature² = 1``."""
+
+    data: Tensor
+    feature: Tensor
+    mean: Tensor
+    #: Half of what that sum exceeds 1 by for a row of zeros, where ρ(0)² is ¼ and not ½.
+    excess: Tensor
+
+
 @dataclass(frozen=True, repr=False)
 class ReLU(Family):
     """Gaussian data with mean ``max(z, 0)``: ρ is the step function, with ρ(0) = ½, and σ is the ReLU."""
@@ -128,24 +148,22 @@ class ReLU(Family):
     def min_regularization(self) -> float:
         return math.sqrt(0.5)
 
-    def _row_terms(self, std: Tensor, data_rms: Tensor, data_mean: Tensor, gradient_rms: Tensor) -> Tensors:
+    def _row_terms(self, std: Tensor, data_rms: Tensor, data_mean: Tensor, gradient_rms: Tensor) -> _ReLUTerms:
         scale = math.sqrt(0.5) / gradient_rms
         data = data_rms * scale
-        # data² - 2·mean·feature + feature² = 1, but for a zero row, where ρ(0)² is ¼ and not ½.
         excess = torch.where(_is_zero(std), data.detach().square() / 4, 0.0)
-        return data, std * scale, math.sqrt(2 / math.pi) * data_mean * scale, excess
+        return _ReLUTerms(data, std * scale, math.sqrt(2 / math.pi) * data_mean * scale, excess)
 
-    def _versine(self, pair: GaussianPair, data_versine: Tensor, left: Tensors, right: Tensors) -> Tensor:
+    def _versine(self, pair: GaussianPair, data_versine: Tensor, left: _ReLUTerms, right: _ReLUTerms) -> Tensor:
         # Each update takes a square root of the versine, so one rounding error in 1 - correlation would grow to
         # percents. Here the moments are arranged in terms that each vanish when the rows coincide.
-        (data1, feature1, mean1, excess1), (data2, feature2, mean2, excess2) = left, right
-        feature_gap = feature1 - feature2
-        mismatch = ((data1 - data2).square() + feature_gap * (feature_gap - 2 * (mean1 - mean2))) / 2
+        feature_gap, mean_gap = left.feature - right.feature, left.mean - right.mean
+        mismatch = ((left.data - right.data).square() + feature_gap * (feature_gap - 2 * mean_gap)) / 2
         return (
-            (mismatch - (excess1 - excess2).abs())
-            + data1 * data2 * (data_versine + (1 - data_versine) * pair.angle * (1 / math.pi))
-            - (mean1 * feature2 + mean2 * feature1) * pair.versine / 2
-            + feature1 * feature2 * pair._versine_after_kink(1.0)
+            (mismatch - (left.excess - right.excess).abs())
+            + left.data * right.data * (data_versine + (1 - data_versine) * pair.angle * (1 / math.pi))
+            - (left.mean * right.feature + right.mean * left.feature) * pair.versine / 2
+            + left.feature * right.feature * pair._versine_after_kink(1.0)
         )
 
 

@@ -43,7 +43,7 @@ def crps(prediction: Prediction, y: ArrayLike | Tensor) -> Any:
 
 
 def coverage(prediction: Prediction, y: ArrayLike | Tensor, level: float | Sequence[float] = 0.95) -> Any:
-    """The share of targets inside the central interval of each level. Several levels become the first dimension."""
+    """The fraction of targets inside each level's central interval. Several levels become the first dimension."""
     # GPyTorch's `quantile_coverage_error` drops the sign, which tells too wide from too narrow.
     mean, std, targets = _read(prediction, y)
     distance = ((targets - mean) / std).abs()

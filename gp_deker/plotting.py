@@ -98,7 +98,7 @@ def plot_losses(
 def plot_reliability(
     prediction: Prediction, y: ArrayLike | Tensor, *, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Draw the share of ``y`` that central intervals cover against their level. Below the diagonal is overconfident.
+    """Draw how much of ``y`` central intervals cover against their level. Below the diagonal is overconfident.
 
     :param prediction: A distribution with the observation noise, or ``(mean, std)``. Batches are pooled.
     :param ax: The axes of an earlier call, to compare several predictions.

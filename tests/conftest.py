@@ -3,6 +3,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import gpytorch
 import matplotlib
 import numpy as np
 import pytest
@@ -34,6 +35,23 @@ def float32(_seeded_float64):
 
 
 @pytest.fixture
+def default_solvers(monkeypatch):
+    """GPyTorch's own solver settings. Importing BoTorch, as some test files do, changes them."""
+    fast = gpytorch.settings.fast_computations
+    for flag in (fast.covar_root_decomposition, fast.log_prob, fast.solves):
+        monkeypatch.setattr(flag, "_default", True)
+    with gpytorch.settings.max_cholesky_size(800):
+        yield
+
+
+@pytest.fixture
+def iterative():
+    """Small problems take the route of large ones."""
+    with gpytorch.settings.max_cholesky_size(0):
+        yield
+
+
+@pytest.fixture
 def uci():
     """Load ``(x_train, y_train, x_test, y_test)``: inputs standardised unless ``raw``, targets in their own units."""
     folder = Path(__file__).parents[2] / "shared" / "uci"
@@ -52,8 +70,17 @@ def uci():
     return load
 
 
+def shows_data(axes):
+    """Whether any line, point, band, bar or image in the axes has finite values that differ."""
+    arrays = [line.get_xydata() for line in axes.lines] + [image.get_array() for image in axes.images]
+    arrays += [each.get_offsets() for each in axes.collections] + [each.get_verts() for each in axes.patches]
+    arrays += [path.vertices for each in axes.collections if len(each.get_offsets()) < 2 for path in each.get_paths()]
+    return any(len(np.unique(np.ma.masked_invalid(each).compressed())) > 2 for each in arrays)
+
+
 @pytest.fixture
 def run_tutorial(tmp_path, monkeypatch):
+    """Run a tutorial, and tell for each of its picture's panels whether it shows data."""
     tutorials = Path(__file__).parents[1] / "tutorials"
 
     def run(name, *arguments):
@@ -61,8 +88,10 @@ def run_tutorial(tmp_path, monkeypatch):
         picture = tmp_path / "picture.png"
         monkeypatch.syspath_prepend(tutorials)
         monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(picture), *map(str, arguments)])
-        runpy.run_path(str(tutorials / f"{name}.py"), run_name="__main__")
         pyplot.close("all")
-        return pyplot.imread(picture)
+        runpy.run_path(str(tutorials / f"{name}.py"), run_name="__main__")
+        assert picture.exists()
+        return [shows_data(axes) for axes in pyplot.gcf().axes]
 
-    return run
+    yield run
+    pyplot.close("all")

@@ -8,6 +8,11 @@ from pathlib import Path
 import gpytorch
 import pytest
 import torch
+from gpytorch import settings
+from gpytorch.kernels import ScaleKernel
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel
 from gp_deker._engine import tiles
@@ -130,3 +135,66 @@ def posterior_by_cholesky(model, x):
     weights = torch.cholesky_solve(dense(kernel, train, x), factor).T
     mean = model.mean_module(x) + weights @ (model.train_targets - model.mean_module(train))
     return mean.detach(), (dense(kernel, x) - weights @ dense(kernel, train, x)).detach()
+
+
+def regression(n, kernel, noise=0.01, outputs=(), **keywords):
+    x = torch.randn(n, 3)
+    y = x[:, 0].sin() + x[:, 1].abs() + 0.1 * torch.randn(*outputs, n)
+    return GP(x, y, ScaleKernel(kernel, batch_shape=kernel.batch_shape), noise=noise, **keywords).eval()
+
+
+def afresh(model, compute):
+    """``compute()`` matrix-free, and dense by Cholesky."""
+
+    def run():
+        free = any(getattr(module, "matrix_free", False) for module in model.modules())
+        model.train().eval()
+        with settings.fast_computations(free, free, free):
+            return compute()
+
+    return both(model, run)
+
+
+def assert_agree(actual, mean, variance):
+    torch.testing.assert_close(actual.mean, mean, rtol=0, atol=1e-5)
+    torch.testing.assert_close(actual.variance, variance, rtol=1e-3, atol=0)
+
+
+class LargestTensor(TorchDispatchMode):
+    """The most numbers that any one operation has produced."""
+
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for each in tree_leaves(result):
+            if isinstance(each, torch.Tensor):
+                self.size = max(self.size, each.untyped_storage().nbytes() // each.element_size())
+        return result
+
+
+def both(kernel, compute):
+    """``compute()`` with the kernel matrix-free, and dense."""
+    results = []
+    for choice in (True, False):
+        for module in kernel.modules():
+            if hasattr(module, "matrix_free"):
+                module.matrix_free = choice
+        results.append(compute())
+    return results
+
+
+class OnMps(torch.Tensor):
+    """Stands in for a tensor on Apple's MPS while :class:`WithoutFloat64` is active."""
+
+
+class WithoutFloat64(TorchFunctionMode):
+    """Raises MPS's error for a float64 result from such a tensor, unless it has been through ``cpu()``."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.Tensor.cpu:
+            return result.as_subclass(torch.Tensor)
+        if any(isinstance(each, OnMps) for each in args) and getattr(result, "dtype", None) == torch.float64:
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+        return result

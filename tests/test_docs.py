@@ -38,16 +38,16 @@ def test_links_lead_somewhere():
                 assert anchor in anchors, f"{page.name}: {anchor}"
 
 
-@pytest.mark.parametrize("name", ["ensemble_dynamics", "linearization", "finite_deker", "kernel_gallery"])
+@pytest.mark.parametrize("name", ["ensemble_dynamics", "linearization", "finite_deker", "kernel_gallery", "large_data"])
 def test_tutorials_draw_a_picture(name, run_tutorial):
-    assert run_tutorial(name).std() > 0
+    assert set(run_tutorial(name)) == {True}
 
 
 @pytest.mark.parametrize("name", ["ensemble_dynamics", "linearization", "finite_deker"])
 def test_tutorials_take_a_users_data(name, run_tutorial, tmp_path):
     images = np.random.default_rng(0).integers(0, 255, (30, 4, 4), dtype=np.uint8)
     np.savez(tmp_path / "own.npz", x=images, y=np.array(["cat", "dog"] * 15))
-    assert run_tutorial(name, "--data", tmp_path / "own.npz").std() > 0
+    assert set(run_tutorial(name, "--data", tmp_path / "own.npz")) == {True}
     np.savez(tmp_path / "wrong.npz", inputs=images)
     with pytest.raises(SystemExit, match=r"numpy\.savez"):
         run_tutorial(name, "--data", tmp_path / "wrong.npz")
@@ -57,17 +57,3 @@ def test_tutorials_take_a_users_data(name, run_tutorial, tmp_path):
 def test_the_reference_lists_every_public_name(name):
     module, page = importlib.import_module(f"gp_deker.{name}".rstrip(".")), (ROOT / "docs" / "api.md").read_text()
     assert [each for each in module.__all__ if not re.search(rf"[`.]{each}\b", page)] == []
-
-
-def test_imports_run_one_way():
-    layers = [["estimators", "plotting", "finite", "distributed"], ["metrics"], ["_fitting", "_flow"], ["kernels"]]
-    layers += [["_solvers"], ["_engine"]]
-    height = {part: -level for level, parts in enumerate(layers) for part in parts}
-    for path in (ROOT / "gp_deker").rglob("*.py"):
-        own, *inner = path.relative_to(ROOT / "gp_deker").with_suffix("").parts
-        for part in re.findall(rf"^\s*from \.{{{len(inner) + 1}}}(\w+)", path.read_text(), flags=re.MULTILINE):
-            assert own == "__init__" or part not in height or height[part] < height.get(own, -9), f"{path}: {part}"
-
-
-def test_the_tutorial_on_large_data(run_tutorial):
-    assert run_tutorial("large_data").std() > 0

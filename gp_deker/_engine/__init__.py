@@ -1,1 +1,1 @@
-"""How a kernel matrix is computed. The engine knows a recursion only through its interface."""
+"""How a kernel matrix is computed: in tiles, eagerly or compiled, stored or not, on one process or several."""

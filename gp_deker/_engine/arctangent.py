@@ -36,14 +36,14 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
     small, large = torch.minimum(y.abs(), x.abs()), torch.maximum(y.abs(), x.abs())
     # Past π/8 the angle is measured from the diagonal.
     diagonal = torch.where(small > math.tan(math.pi / 8) * large, torch.ones_like(small), 0.0)
-    tangent = (small - diagonal * large) / (large + diagonal * small).clamp_min(torch.finfo(y.dtype).tiny)
+    ratio = (small - diagonal * large) / (large + diagonal * small).clamp_min(torch.finfo(y.dtype).tiny)
 
-    square = tangent * tangent
-    *lower, highest = _COEFFICIENTS[tangent.dtype]
+    square = ratio * ratio
+    *lower, highest = _COEFFICIENTS[ratio.dtype]
     series = highest * square
     for coefficient in reversed(lower):
         series = (series + coefficient) * square
-    angle = tangent + tangent * series + diagonal * (math.pi / 4)
+    angle = ratio + ratio * series + diagonal * (math.pi / 4)
     angle = torch.where(y.abs() > x.abs(), math.pi / 2 - angle, angle)
     angle = torch.where(x < 0, math.pi - angle, angle)
     return torch.where(y < 0, -angle, angle)

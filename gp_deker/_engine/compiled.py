@@ -1,22 +1,24 @@
 """Running a recursion's stages, and their pullbacks, through ``torch.compile``.
 
-A stage is one layer, or all of a few, so compile time has a bound that does not depend on depth. Sizes are marked as
-unknown to the compiler, so one compilation serves every shape, sizes of 1 included.
+A few layers are compiled as one piece and more of them one by one, so compile time has a bound that does not depend on
+depth. Sizes are marked as unknown to the compiler, so one compilation serves every shape, sizes of 1 included.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo.decorators import mark_unbacked
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from .._recursions.interface import Runner, Stage, Tensors, regroup
+from .._dependencies.private_names import mark_size_unknown, trace_symbolically
+from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._numerics.records import Layout, flatten, map_tensors
+from .._numerics.stages import EAGER, Runner, Stage, Step
 from .arctangent import atan2
 
+# Steps up to this total cost are compiled as one piece. Beyond it, compiling would take ever longer.
+_MAX_FUSED_COST = 5
 # Dimensions of a flat argument: batch, rows, columns.
 _STATE, _LEFT, _RIGHT = "bnm", "bn", "bm"
 _EXAMPLE_SIZES = {"b": 3, "n": 5, "m": 7}
@@ -41,12 +43,73 @@ _PULLBACK_OPTIONS = _OPTIONS | {
 _Flat = Callable[..., Sequence[Tensor | None]]
 
 
+@dataclass(frozen=True)
+class CompiledRunner(Runner):
+    """Runs stages on ``batch x n x m`` tiles.
+
+    :param on_failure: Called when a stage does not compile. If it returns, the stage runs eagerly.
+    :param needs_values: Whether :meth:`finish` has to compute the kernel values, or only their graph.
+    """
+
+    on_failure: Callable[[Exception], None]
+    needs_values: bool = True
+
+    def __call__(self, stage: Stage, state: Any, left: Any, right: Any) -> Any:
+        return self._run(stage, _Arguments(state, left, right), needs_values=True)
+
+    def finish(self, steps: Sequence[Step], state: Any) -> Tensor:
+        # The last step only scales the entries, so it always joins the one before.
+        first_fused = 0 if sum(step.cost for step in steps) <= _MAX_FUSED_COST else -2
+        for step in steps[:first_fused]:
+            state = self(step.stage, state, step.left, step.right)
+        stages, left, right, _ = zip(*steps[first_fused:], strict=True)
+        return self._run(_Fused(stages), _Arguments(state, left, right), self.needs_values)
+
+    def for_backward(self, gradient: Tensor) -> Runner:
+        try:
+            gradient.data_ptr()
+        except RuntimeError:
+            # Under jacobian(..., vectorize=True) it stands for many gradients, and has no memory for compiled code.
+            return EAGER
+        return replace(self, needs_values=False)
+
+    def execute(self, program: "_Program", arguments: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        program.prepare(arguments[0])
+        if program.failure is not None:
+            self.on_failure(program.failure)
+        flat = (_standard(each, len(names)) for each, names in zip(arguments, program.dimensions, strict=True))
+        return (program.function if program.compiled is None else program.compiled)(*flat)
+
+    def _run(self, stage: Stage, arguments: "_Arguments", needs_values: bool) -> Any:
+        compiled, inputs = _find(stage, arguments), flatten(arguments)
+        outputs = iter(_RunStage.apply(self, compiled, needs_values, *inputs))
+        return compiled.result_layout.fill(next(outputs) if i is None else inputs[i] for i in compiled.passed_on)
+
+
+class _Arguments(NamedTuple):
+    state: Any
+    left: Any
+    right: Any
+
+
+@dataclass(frozen=True)
+class _Fused:
+    """Stages one after another. Its row terms are a tuple with those of each."""
+
+    stages: tuple[Stage, ...]
+
+    def __call__(self, state: Any, left: tuple[Any, ...], right: tuple[Any, ...]) -> Any:
+        for stage, left_terms, right_terms in zip(self.stages, left, right, strict=True):
+            state = stage(state, left_terms, right_terms)
+        return state
+
+
 @dataclass
 class _Program:
     """A function of flat arguments with the given dimensions, compiled at its first call."""
 
     function: _Flat
-    layout: tuple[str, ...]
+    dimensions: tuple[str, ...]
     options: dict[str, Any]
     compiled: _Flat | None = None
     failure: Exception | None = None
@@ -54,107 +117,92 @@ class _Program:
     def prepare(self, like: Tensor) -> None:
         if self.compiled is None and self.failure is None:
             try:
-                self.compiled = self._compile(like)
+                with GLOBAL_STATE_LOCK:
+                    self.compiled = self.compiled or self._compile(like)
             except Exception as error:
                 self.failure = error
 
     def _compile(self, like: Tensor) -> _Flat:
         def examples() -> list[Tensor]:
-            shapes = ([_EXAMPLE_SIZES[name] for name in dimensions] for dimensions in self.layout)
+            shapes = ([_EXAMPLE_SIZES[name] for name in names] for names in self.dimensions)
             return [torch.ones(shape, dtype=like.dtype, device=like.device) for shape in shapes]
+
+        marked = examples()
+        for example, names in zip(marked, self.dimensions, strict=True):
+            for position, name in enumerate(names):
+                mark_size_unknown(example, position, name, _TYPICAL_SIZES[name])
 
         # Tracing first gives each stage a graph of its own, and so its own allowance of compilations.
         replacements = {torch.ops.aten.atan2.default: atan2} if like.device.type == "cpu" else {}
         with torch.inference_mode(False), torch.no_grad():
-            graph = make_fx(self.function, replacements, tracing_mode="symbolic")(*examples())
+            graph = trace_symbolically(self.function, replacements, examples())
         graph.graph.eliminate_dead_code()
         graph.recompile()
-
         compiled = torch.compile(graph, dynamic=True, fullgraph=True, options=self.options)
-        marked = examples()
-        for example, dimensions in zip(marked, self.layout, strict=True):
-            for position, name in enumerate(dimensions):
-                mark_unbacked(example, position, hint_override=_TYPICAL_SIZES[name], shape_id=name)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            compiled(*marked)
+        compiled(*marked)
         return compiled
 
 
-@dataclass
 class _CompiledStage:
-    """A stage and its pullback, for one layout of arguments in one numerical context."""
+    """A stage and its pullback as functions of flat tensors, for arguments like the given ones."""
 
-    stage: Stage
-    layout: tuple[str, ...]
-    context: tuple[Any, ...]
-    pullbacks: dict[int, _Program] = field(default_factory=dict)
+    def __init__(self, stage: Stage, arguments: _Arguments) -> None:
+        self.stage, self.layout, self.context = stage, Layout.of(arguments), _context(arguments)
+        sides = zip((_STATE, _LEFT, _RIGHT), arguments, strict=True)
+        self.dimensions = tuple(names for names, record in sides for _ in flatten(record))
 
-    def __post_init__(self) -> None:
-        self.forward = _Program(self._evaluate, self.layout, _OPTIONS)
+        # A trial on one entry shows the result's layout, and which of its tensors the stage merely passes on.
+        with torch.no_grad():
+            trial = map_tensors(lambda tensor: tensor[:1, :1, :1], arguments)
+            result = stage(*trial)
+        positions = {id(tensor): position for position, tensor in enumerate(flatten(trial))}
+        self.result_layout = Layout.of(result)
+        #: For each tensor of the result, the position of the argument that it is, or ``None`` if it is computed.
+        self.passed_on = [positions.get(id(tensor)) for tensor in flatten(result)]
 
-    def pullback(self, outputs: int) -> _Program:
-        if outputs not in self.pullbacks:
-            self.pullbacks[outputs] = _Program(self._pull_back, self.layout + (_STATE,) * outputs, _PULLBACK_OPTIONS)
-        return self.pullbacks[outputs]
+        self.forward = _Program(self._evaluate, self.dimensions, _OPTIONS)
+        cotangents = (_STATE,) * self.passed_on.count(None)
+        self.pullback = _Program(self._pull_back, self.dimensions + cotangents, _PULLBACK_OPTIONS)
 
-    def _evaluate(self, *arguments: Tensor) -> Tensors:
-        return self._apply_stage(self._unflatten(arguments))
+    def _evaluate(self, *arguments: Tensor) -> list[Tensor]:
+        return self._apply_stage(self._broadcastable(arguments))
 
-    def _unflatten(self, arguments: Tensors) -> list[Tensor]:
-        pairs = zip(arguments, self.layout, strict=False)
+    def _broadcastable(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(arguments, self.dimensions, strict=False)
         return [each if names == _STATE else each.unsqueeze(-1 if names == _LEFT else -2) for each, names in pairs]
 
-    def _apply_stage(self, inputs: Sequence[Tensor]) -> Tensors:
-        return self.stage(*regroup(inputs, map(self.layout.count, (_STATE, _LEFT, _RIGHT))))
+    def _apply_stage(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        result = flatten(self.stage(*self.layout.fill(inputs)))
+        return [tensor for tensor, position in zip(result, self.passed_on, strict=True) if position is None]
 
     def _pull_back(self, *arguments: Tensor) -> Sequence[Tensor | None]:
         # Sums down the columns would need a second loop that repeats the whole stage, so they are left to the caller.
         inputs = [
             (each.expand_as(arguments[0]) if names == _RIGHT else each).detach().requires_grad_()
-            for each, names in zip(self._unflatten(arguments), self.layout, strict=True)
+            for each, names in zip(self._broadcastable(arguments), self.dimensions, strict=True)
         ]
         with torch.enable_grad():
             outputs = self._apply_stage(inputs)
-        return torch.autograd.grad(outputs, inputs, arguments[len(self.layout) :], allow_unused=True)
+        return torch.autograd.grad(outputs, inputs, arguments[len(inputs) :], allow_unused=True)
 
 
 # A list, since a user's activation need not be hashable.
 _STAGES: list[_CompiledStage] = []
 
 
-@dataclass(frozen=True)
-class CompiledRunner(Runner):
-    """Runs stages on ``batch x n x m`` tiles.
-
-    :param on_failure: Called when a stage does not compile. If it returns, the stage runs eagerly.
-    """
-
-    on_failure: Callable[[Exception], None]
-    needs_values: bool = True
-    compiles = True
-
-    def __call__(self, stage: Stage, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
-        return _RunStage.apply(self, _find(stage, state, left, right), True, *state, *left, *right)
-
-    def last(self, stage: Stage, state: Tensors, left: Tensors, right: Tensors) -> Tensor:
-        return _RunStage.apply(self, _find(stage, state, left, right), self.needs_values, *state, *left, *right)[0]
-
-    def for_gradients(self) -> Runner:
-        return replace(self, needs_values=False)
-
-    def execute(self, program: _Program, arguments: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        program.prepare(arguments[0])
-        if program.failure is not None:
-            self.on_failure(program.failure)
-        flat = (_flatten(argument, len(names)) for argument, names in zip(arguments, program.layout, strict=True))
-        return (program.function if program.compiled is None else program.compiled)(*flat)
+def _find(stage: Stage, arguments: _Arguments) -> _CompiledStage:
+    layout, context = Layout.of(arguments), _context(arguments)
+    for known in _STAGES:
+        if known.layout == layout and known.context == context and known.stage == stage:
+            return known
+    _STAGES.append(new := _CompiledStage(stage, arguments))
+    return new
 
 
-def _find(stage: Stage, state: Tensors, left: Tensors, right: Tensors) -> _CompiledStage:
-    layout, like = (_STATE,) * len(state) + (_LEFT,) * len(left) + (_RIGHT,) * len(right), state[0]
-    # torch.compile would recompile for a change in any of these, and then without the unknown sizes.
-    context = (
+def _context(arguments: _Arguments) -> tuple[Any, ...]:
+    """``torch.compile`` would recompile for a change in any of these, and then without the unknown sizes."""
+    like = flatten(arguments.state)[0]
+    return (
         like.dtype,
         like.device,
         torch.get_default_dtype(),
@@ -162,18 +210,13 @@ def _find(stage: Stage, state: Tensors, left: Tensors, right: Tensors) -> _Compi
         torch.is_inference_mode_enabled(),
         torch.are_deterministic_algorithms_enabled(),
     )
-    for known in _STAGES:
-        if known.layout == layout and known.context == context and known.stage == stage:
-            return known
-    _STAGES.append(_CompiledStage(stage, layout, context))
-    return _STAGES[-1]
 
 
-def _flatten(argument: Tensor, rank: int) -> Tensor:
-    """The same values with the standard strides, which a dimension of size 1 need not have."""
-    shape = argument.shape
-    batch, size = shape[0], shape[1] * shape[2]
-    sizes, strides = (shape, (size, shape[2], 1)) if rank == 3 else ((batch, size), (size, 1))
+def _standard(argument: Tensor, rank: int) -> Tensor:
+    """The same values in ``rank`` dimensions and with standard strides, which a dimension of size 1 need not have."""
+    batch, rows, columns = argument.shape
+    size = rows * columns
+    sizes, strides = (argument.shape, (size, columns, 1)) if rank == 3 else ((batch, size), (size, 1))
     return argument.contiguous().as_strided(sizes, strides).detach()
 
 
@@ -189,6 +232,6 @@ class _RunStage(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         arguments = ctx.saved_tensors
-        gradients = ctx.runner.execute(ctx.stage.pullback(len(cotangents)), arguments + cotangents)
+        gradients = ctx.runner.execute(ctx.stage.pullback, arguments + cotangents)
         pairs = zip(gradients, arguments, strict=True)
         return None, None, None, *(None if part is None else part.sum_to_size(like.shape) for part, like in pairs)

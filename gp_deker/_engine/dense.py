@@ -1,6 +1,5 @@
 """A dense kernel matrix, or its paired entries, with memory that does not grow with depth."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -8,49 +7,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._first_order import first_order, refuse_second_derivative
+from .._autograd import first_order, is_autocast, refuse_second_derivative
+from .._dependencies.private_names import write_count
 from .._memory import require_memory
-from .._recursions.interface import EAGER, Recursion, RowTerms
+from .._numerics.records import Layout, flatten, map_tensors
+from .._numerics.stages import EAGER
+from .._recursions.recursion import Recursion, Rows
 from .policy import RunnerChoice
-from .tiles import Tile, Tiling, tile_budget
+from .tiles import Tile, Tiling, part_of, tile_budget
 
 
-def matrix(recursion: Recursion, left: RowTerms, right: RowTerms, choose_runner: RunnerChoice) -> Tensor:
+def matrix(recursion: Recursion, left: Rows, right: Rows, choose_runner: RunnerChoice) -> Tensor:
     """All entries between two sets of rows. Pass one object twice to have only one triangle computed."""
-    one, two = _any_term(left), _any_term(right)
-    batch_shape = one.shape[:-2] if one.shape[:-2] == two.shape[:-2] else _broadcast(one, two)
-    shape = (batch_shape.numel(), one.size(-2), two.size(-2))
-    size = shape[0] * shape[1] * shape[2]
     if torch.jit.is_tracing():
         return recursion.entries(left, right, EAGER)
+    one, two = left.embedding.norm, right.embedding.norm
+    batch_shape = one.shape[:-2] if one.shape[:-2] == two.shape[:-2] else _broadcast(one, two)
+    batch, rows, columns = batch_shape.numel(), one.size(-2), two.size(-2)
+    size, symmetric = batch * rows * columns, left is right
 
     remedy = "Use matrix_free=True, under a solver that needs only products, or inducing points."
-    require_memory(size * one.element_size(), one.device, f"A dense {shape[1]} x {shape[2]} kernel matrix", remedy)
+    require_memory(size * one.element_size(), one.device, f"A dense {rows} x {columns} kernel matrix", remedy)
     budget = tile_budget(recursion.cost, one.device)
-    symmetric = left is right
     run = choose_runner(recursion, size // 2 if symmetric and size > budget else size, one)
-    if size <= budget and not run.compiles:
-        # One tile's graph is small enough to keep, which saves recomputing it.
+    # One tile's graph is small enough to keep, which saves recomputing it. But autocast would reach its backward pass.
+    if size <= budget and run is EAGER and not is_autocast(one.device):
         return first_order(recursion.entries(left, right, run))
 
     terms = [
-        term.expand(*batch_shape, *term.shape[-2:]).reshape(shape[0], *term.shape[-2:])
-        for group in (left if symmetric else left + right)
-        for term in group
+        term.expand(*batch_shape, -1, -1).reshape(batch, *term.shape[-2:])
+        for term in flatten(left if symmetric else (left, right))
     ]
-    budget = tile_budget(recursion.cost, one.device, run.compiles)
-    tiling = Tiling(recursion, run, tuple(map(len, left)), shape, symmetric, budget)
-    return _TiledMatrix.apply(tiling, *terms).view(*batch_shape, *shape[1:])
+    budget = tile_budget(recursion.cost, one.device, compiled=run is not EAGER)
+    tiling = Tiling(recursion, run, Layout.of(left), (batch, rows, columns), symmetric, budget)
+    return _TiledMatrix.apply(tiling, *terms).view(*batch_shape, rows, columns)
 
 
-def paired(recursion: Recursion, left: RowTerms, right: RowTerms, choose_runner: RunnerChoice) -> Tensor:
+def paired(recursion: Recursion, left: Rows, right: Rows, choose_runner: RunnerChoice) -> Tensor:
     """The entries between the i-th left and the i-th right row: a batch of 1 x 1 matrices."""
-    left, right = (tuple(tuple(term.unsqueeze(-2) for term in group) for group in side) for side in (left, right))
+    left, right = map_tensors(lambda term: term.unsqueeze(-2), (left, right))
     return matrix(recursion, left, right, choose_runner)[..., 0, 0]
-
-
-def _any_term(terms: RowTerms) -> Tensor:
-    return next(group[0] for group in terms if group)
 
 
 def _broadcast(one: Tensor, two: Tensor) -> torch.Size:
@@ -71,22 +67,22 @@ class _TiledMatrix(torch.autograd.Function):
         terms = tuple(term.detach() for term in terms)
         for tile in tiling:
             values = tiling.values(tile, terms)
-            result[tile.batch, tile.rows, tile.columns] = values
+            result[tile.entries] = values
             if tile.mirrored:
-                result[tile.mirror] = values[..., -tile.mirrored :].mT
+                result[tile.mirror.entries] = values[..., -tile.mirrored :].mT
         return result
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.tiling, *terms = inputs
         ctx.save_for_backward(*terms)
-        # Not saved for backward, since the caller may overwrite the result; it is then merely not used.
-        ctx.result = output.detach() if ctx.tiling.recursion.depth == math.inf else None
-        ctx.version = None if output.is_inference() else output._version
+        # The result gives a solve its start in the backward pass, unless the caller has overwritten it by then.
+        ctx.writes = None if ctx.tiling.recursion.equilibrium is None else write_count(output)
+        ctx.result = None if ctx.writes is None else output.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        known = ctx.result if ctx.result is not None and ctx.result._version == ctx.version else None
+        known = ctx.result if ctx.result is not None and write_count(ctx.result) == ctx.writes else None
         return None, *_TiledGradient.apply(ctx.tiling, ctx.needs_input_grad[1:], gradient, known, *ctx.saved_tensors)
 
 
@@ -98,10 +94,10 @@ class _TiledGradient(torch.autograd.Function):
         tiling: Tiling, wanted: Sequence[bool], gradient: Tensor, known: Tensor | None, *terms: Tensor
     ) -> tuple[Tensor | None, ...]:
         def cotangent(tile: Tile) -> Tensor:
-            part = gradient[tile.batch, tile.rows, tile.columns]
+            part = part_of(gradient, tile.entries)
             if tile.mirrored:
                 part = part.clone(memory_format=torch.contiguous_format)
-                part[..., -tile.mirrored :].add_(gradient[tile.mirror].mT)
+                part.narrow(-1, -tile.mirrored, tile.mirrored).add_(gradient[tile.mirror.entries].mT)
             return part
 
         return tuple(tiling.pull_back(terms, wanted, cotangent, known))

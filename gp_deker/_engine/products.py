@@ -6,46 +6,48 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._recursions.interface import Tensors
+from .._autograd import full_precision
 from .ranks import Ranks, Task
 from .tiles import Tile, Tiling, tile_budget
 
 
-def multiply(tiling: Tiling, terms: Tensors, vectors: Tensor) -> Tensor:
+def multiply(tiling: Tiling, terms: Sequence[Tensor], vectors: Tensor) -> Tensor:
     """The matrix times ``batch x columns x t`` vectors."""
-    tiling, terms = _own_share(tiling, terms[0].device), tuple(term.detach() for term in terms)
-    vectors = vectors.contiguous()
-    result = vectors.new_zeros(*tiling.shape[:2], vectors.size(-1))
-    for tile in tiling:
+    terms, vectors = [term.detach() for term in terms], vectors.contiguous()
+    batch, rows, _ = tiling.shape
+    result = vectors.new_zeros(batch, rows, vectors.size(-1))
+    for tile in _own_tiles(tiling, vectors.device):
         values = tiling.values(tile, terms)
         result[tile.batch, tile.rows].baddbmm_(values, vectors[tile.batch, tile.columns])
         if tile.mirrored:
-            result[tile.mirror[:2]].baddbmm_(values[..., -tile.mirrored :].mT, vectors[tile.batch, tile.rows])
+            mirrored = values[..., -tile.mirrored :].mT
+            result[tile.batch, tile.mirror.rows].baddbmm_(mirrored, vectors[tile.batch, tile.rows])
     return result if Ranks.current is None else Ranks.current.add_up(Task.PRODUCT, result, terms, [vectors])
 
 
 def bilinear_gradients(
-    tiling: Tiling, terms: Tensors, wanted: Sequence[bool], left: Tensor, right: Tensor
+    tiling: Tiling, terms: Sequence[Tensor], wanted: Sequence[bool], left: Tensor, right: Tensor
 ) -> list[Tensor]:
     """The terms' gradients of ``Σₜ leftₜᵀ·matrix·rightₜ``, zero for those that are not wanted."""
 
     def cotangent(tile: Tile) -> Tensor:
         part = left[tile.batch, tile.rows] @ right[tile.batch, tile.columns].mT
         if tile.mirrored:
-            part[..., -tile.mirrored :].add_(right[tile.batch, tile.rows] @ left[tile.mirror[:2]].mT)
+            part[..., -tile.mirrored :].add_(right[tile.batch, tile.rows] @ left[tile.batch, tile.mirror.rows].mT)
         return part
 
-    shares = _own_share(tiling, terms[0].device).pull_back(terms, wanted, cotangent, known=None)
-    gradients = [torch.zeros_like(term) if share is None else share for share, term in zip(shares, terms, strict=True)]
+    with full_precision(left.device):
+        parts = _own_tiles(tiling, left.device).pull_back(terms, wanted, cotangent, known=None)
+    gradients = [torch.zeros_like(term) if part is None else part for part, term in zip(parts, terms, strict=True)]
     if Ranks.current is None:
         return gradients
     flat = Ranks.current.add_up(Task.GRADIENT, torch.cat([each.flatten() for each in gradients]), terms, [left, right])
     return [each.view(term.shape) for each, term in zip(flat.split([t.numel() for t in terms]), terms, strict=True)]
 
 
-def _own_share(tiling: Tiling, device: torch.device) -> Tiling:
+def _own_tiles(tiling: Tiling, device: torch.device) -> Tiling:
     if Ranks.current is None:
         return tiling
     # All ranks must cut the same tiles, also if only some of them compile.
     budget = tile_budget(tiling.recursion.cost, device, compiled=True)
-    return replace(tiling, budget=budget, share=(Ranks.current.rank, Ranks.current.count))
+    return replace(tiling, budget=budget, rank=Ranks.current.rank, ranks=Ranks.current.count)

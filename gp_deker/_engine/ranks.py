@@ -1,4 +1,4 @@
-"""Adding up the shares of a product that several processes have computed."""
+"""Adding up the parts of a product that several processes have computed."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ class Task(IntEnum):
 
 @dataclass
 class Ranks:
-    """The processes that share tiles. All traffic goes through gloo, whose timeouts raise on every device."""
+    """The processes that take tiles in turn. All traffic goes through gloo, whose timeouts raise on every device."""
 
     group: "dist.ProcessGroup | None"
     rank: int
@@ -28,14 +28,14 @@ class Ranks:
     #: Not a context variable: on a GPU, autograd runs the backward pass in another thread.
     current: ClassVar["Ranks | None"] = None
 
-    def add_up(self, task: Task, share: Tensor, terms: Sequence[Tensor], vectors: Sequence[Tensor]) -> Tensor:
-        """The sum of all ranks' shares, if they were all computed from the same row terms and vectors."""
-        tolerance = torch.finfo(share.dtype).eps ** 0.6
-        self.agree(task, [share.numel(), share.element_size(), _checksum(terms), _checksum(vectors)], tolerance)
-        total = share.cpu()
+    def add_up(self, task: Task, part: Tensor, terms: Sequence[Tensor], vectors: Sequence[Tensor]) -> Tensor:
+        """The sum of all ranks' parts, if they were all computed from the same row terms and vectors."""
+        tolerance = torch.finfo(part.dtype).eps ** 0.6
+        self.agree(task, [part.numel(), part.element_size(), _checksum(terms), _checksum(vectors)], tolerance)
+        total = part.cpu()
         with self.naming_lost_ranks():
             dist.all_reduce(total, group=self.group)
-        return total.to(share.device)
+        return total.to(part.device)
 
     def agree(self, task: Task, fingerprint: Sequence[float] = (0, 0, 0, 0), tolerance: float = 0.0) -> None:
         """Raise on every rank unless all have come to the same task with the same fingerprint."""

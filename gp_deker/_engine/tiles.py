@@ -11,7 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._recursions.interface import Recursion, Runner, Tensors, regroup
+from .._autograd import full_precision
+from .._numerics.records import Layout
+from .._numerics.stages import Runner
+from .._recursions.recursion import Recursion
 
 # On a CPU a tile's temporaries should stay in cache, and all its layers, kept for backward, in about 100 MB.
 _MAX_ENTRIES = 160_000
@@ -45,8 +48,20 @@ class Tile(NamedTuple):
     mirrored: int
 
     @property
-    def mirror(self) -> tuple[slice, slice, slice]:
-        return self.batch, slice(self.columns.stop - self.mirrored, self.columns.stop), self.rows
+    def entries(self) -> tuple[slice, slice, slice]:
+        return self.batch, self.rows, self.columns
+
+    @property
+    def mirror(self) -> "Tile":
+        """Where those columns' image lies."""
+        return Tile(self.batch, slice(self.columns.stop - self.mirrored, self.columns.stop), self.rows, 0)
+
+
+def part_of(gradient: Tensor, slices: Sequence[slice]) -> Tensor:
+    """``gradient[slices]``, which under ``jacobian(..., vectorize=True)`` raises if the slices cover everything."""
+    for dimension, each in enumerate(slices):
+        gradient = gradient.narrow(dimension, each.start, each.stop - each.start)
+    return gradient
 
 
 def _split(start: int, stop: int, longest: int) -> list[slice]:
@@ -64,16 +79,18 @@ class Tiling:
 
     recursion: Recursion
     run: Runner
-    group_sizes: tuple[int, ...]
+    #: Of one side's :class:`Rows`.
+    layout: Layout
     shape: tuple[int, int, int]
     symmetric: bool
     budget: int
-    #: This process's rank, and the number of processes that take tiles in turn.
-    share: tuple[int, int] = (0, 1)
+    #: Several processes can take tiles in turn. This one takes those from ``rank`` on, in steps of ``ranks``.
+    rank: int = 0
+    ranks: int = 1
 
     def __iter__(self) -> Iterator[Tile]:
         _keep_tiles_on_the_heap()
-        return islice(self._all_tiles(), self.share[0], None, self.share[1])
+        return islice(self._all_tiles(), self.rank, None, self.ranks)
 
     def _all_tiles(self) -> Iterator[Tile]:
         batch, rows, columns = self.shape
@@ -91,39 +108,42 @@ class Tiling:
                 beyond_diagonal = max(0, across.stop - max(across.start, down.stop))
                 yield Tile(part, down, across, beyond_diagonal if self.symmetric else 0)
 
-    def values(self, tile: Tile, terms: Tensors) -> Tensor:
-        return self._entries([terms[i][index] for i, index in self._locations(tile)], self.run)
+    def values(self, tile: Tile, terms: Sequence[Tensor]) -> Tensor:
+        return self._entries([terms[i][index] for i, index in self._locations(tile, len(terms))], self.run)
 
     def pull_back(
-        self, terms: Tensors, wanted: Sequence[bool], cotangent: Callable[[Tile], Tensor], known: Tensor | None
+        self, terms: Sequence[Tensor], wanted: Sequence[bool], cotangent: Callable[[Tile], Tensor], known: Tensor | None
     ) -> list[Tensor | None]:
         """The terms' gradients, given each tile's. Tiles are recomputed, so only one graph is alive at a time."""
         gradients: list[Tensor | None] = [None] * len(terms)
-        terms = tuple(term.detach() for term in terms)
+        terms = [term.detach() for term in terms]
         for tile in self:
-            locations = list(self._locations(tile))
+            locations, of_tile = self._locations(tile, len(terms)), cotangent(tile)
             pieces = [terms[i][index].requires_grad_(wanted[i]) for i, index in locations]
             with torch.enable_grad():
-                values = self._entries(pieces, self.run.for_gradients(), None if known is None else known[tile[:3]])
+                run = self.run.for_backward(of_tile)
+                values = self._entries(pieces, run, None if known is None else known[tile.entries])
             if not values.requires_grad:
                 continue
-            leaves = [(piece, *place) for piece, place in zip(pieces, locations, strict=True) if piece.requires_grad]
-            parts = torch.autograd.grad(values, [leaf[0] for leaf in leaves], cotangent(tile), allow_unused=True)
-            for part, (_, i, index) in zip(parts, leaves, strict=True):
+            leaves = [piece for piece in pieces if piece.requires_grad]
+            with full_precision(values.device):
+                parts = torch.autograd.grad(values, leaves, of_tile, allow_unused=True)
+            for part, (i, index) in zip(parts, [(i, index) for i, index in locations if wanted[i]], strict=True):
                 if part is not None:
                     total = gradients[i]
                     if total is None:
-                        total = gradients[i] = terms[i].new_zeros(terms[i].shape)
-                    total[index].add_(part)
+                        # Made from the part, so that under vectorize=True it stands for as many gradients.
+                        total = gradients[i] = part.new_zeros(terms[i].shape)
+                    part_of(total, index).add_(part)
         return gradients
 
-    def _locations(self, tile: Tile) -> Iterator[tuple[int, tuple[slice, slice]]]:
+    def _locations(self, tile: Tile, terms: int) -> list[tuple[int, tuple[slice, slice]]]:
         """Which term, and which part of it, goes into each argument of the tile."""
-        count = sum(self.group_sizes)
-        yield from ((i, (tile.batch, tile.rows)) for i in range(count))
-        first = 0 if self.symmetric else count
-        yield from ((first + i, (tile.batch, tile.columns)) for i in range(count))
+        count = terms if self.symmetric else terms // 2
+        left = [(i, (tile.batch, tile.rows)) for i in range(count)]
+        return left + [(i, (tile.batch, tile.columns)) for i in range(terms - count, terms)]
 
     def _entries(self, pieces: Sequence[Tensor], run: Runner, known: Tensor | None = None) -> Tensor:
         stream = iter(pieces)
-        return self.recursion.entries(regroup(stream, self.group_sizes), regroup(stream, self.group_sizes), run, known)
+        with full_precision(pieces[0].device):
+            return self.recursion.entries(self.layout.fill(stream), self.layout.fill(stream), run, known)

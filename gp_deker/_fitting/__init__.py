@@ -1,6 +1,5 @@
 """Fitting an exact GP by marginal likelihood."""
 
-import math
 import warnings
 from dataclasses import dataclass
 
@@ -8,12 +7,13 @@ import torch
 from gpytorch.models import ExactGP
 from sklearn.exceptions import ConvergenceWarning
 
+from .._autograd import full_precision
 from .._checks import check_count
 from .._models import check_model
+from .diagnostics import calls_everything_noise, warn_if_inducing_points_round
 from .likelihood import evidence
 from .optimize import Optimizer
 from .search import THOROUGH
-from .start import target_variance
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class FitResult:
     converged: bool
     #: Quasi-Newton iterations from the start that won.
     iterations: int
-    #: The total over all points and batches, with the log density of any priors.
+    #: The total over all points and batches, with the log density of any priors for each member of a batch.
     log_marginal_likelihood: float
     #: Of that total, which is an estimate if the kernel is matrix-free. Otherwise 0.
     standard_error: float = 0.0
@@ -44,17 +44,23 @@ def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitRes
     :param max_iter: The most iterations from each start.
     :param progress: Whether to show a progress bar.
     """
-    check_model(model, allow_missing_targets=True)
+    check_model(model, "fit")
     max_iter = check_count("max_iter", max_iter)
-    model.train()
-    try:
-        optimizer = Optimizer(model, max_iter, progress)
-        search = optimizer.run(optimizer.starts(), THOROUGH)
-        with torch.no_grad():
-            final = evidence(model, optimizer.density)
-            collapsed = _calls_everything_noise(model, final.data.item())
-    finally:
-        model.eval()
+    if any(tensor.is_inference() for tensor in (*model.parameters(), *model.train_inputs)):
+        raise RuntimeError(
+            "model or its inputs were made in inference mode, and cannot be fitted. Make them outside it."
+        )
+    with torch.inference_mode(False), full_precision(model.train_targets.device):
+        model.train()
+        try:
+            optimizer = Optimizer(model, max_iter, progress)
+            search = optimizer.run(optimizer.starts(), THOROUGH)
+            with torch.no_grad():
+                final = evidence(model, optimizer.density)
+                collapsed = calls_everything_noise(model, final.data.item())
+                warn_if_inducing_points_round(model)
+        finally:
+            model.eval()
 
     if not search.converged:
         remedy = "Call fit again or raise max_iter."
@@ -75,17 +81,3 @@ def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitRes
             stacklevel=2,
         )
     return FitResult(search.converged, len(search.history), final.with_priors.item(), optimizer.density.standard_error)
-
-
-def _calls_everything_noise(model: ExactGP, log_likelihood: float) -> bool:
-    prior = model(*model.train_inputs)
-    noise = model.likelihood(prior, *model.train_inputs).variance - prior.variance
-    residual = (model.train_targets - prior.mean).flatten(-len(prior.event_shape))
-    if residual.size(-1) < 3:
-        return False
-    variance = target_variance(residual)
-    # A kernel can also imitate noise, and then scores what independent points score.
-    independent = -(residual.size(-1) * (2 * math.pi * math.e * variance).log() / 2).sum()
-    # Where noise is uneven, as in Dirichlet classification, the quiet points carry the signal.
-    too_noisy = noise.flatten(-len(prior.event_shape)).amin(-1) > 0.9 * variance
-    return bool(too_noisy.any() or abs(log_likelihood - independent) < 0.01)

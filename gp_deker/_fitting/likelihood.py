@@ -1,13 +1,15 @@
 """The exact log marginal likelihood of a model, with a closed-form gradient in the covariance."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from gpytorch import settings
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.models import ExactGP
+from gpytorch.priors import Prior
 from linear_operator import LinearOperator
 from linear_operator.operators import (
     AddedDiagLinearOperator,
@@ -15,13 +17,17 @@ from linear_operator.operators import (
     MaskedLinearOperator,
 )
 from linear_operator.utils.errors import NanError, NotPSDError
+from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
+from .._dependencies.lazy_kernels import evaluate
+from .._dependencies.private_names import is_interleaved
+from .._dependencies.threads import GLOBAL_STATE_LOCK
 from .._memory import require_memory
-from .._models import check_targets
+from .._models import check_targets, missing_targets
 
-#: What a trial point may raise, and an optimiser backs off from.
-NUMERICAL_FAILURES = (NanError, NotPSDError, torch.linalg.LinAlgError)
+#: What a trial point may raise, and an optimiser backs off from. A warning is raised if the user's filters say so.
+NUMERICAL_FAILURES = (NanError, NotPSDError, torch.linalg.LinAlgError, NumericalWarning)
 
 
 class Evidence(NamedTuple):
@@ -31,49 +37,69 @@ class Evidence(NamedTuple):
     with_priors: Tensor
 
 
-#: ``log N(residual; 0, covariance)``, summed over batches, from the covariance and the residual.
+#: ``log N(residual; 0, covariance)``, summed over batches, from the evaluated covariance and the residual.
 Density = Callable[[LinearOperator, Tensor], Tensor]
+
+
+def training_prior(model: ExactGP) -> MultivariateNormal:
+    """The prior at the training inputs, of a model in training mode."""
+    with GLOBAL_STATE_LOCK:
+        return model(*model.train_inputs)
 
 
 def evidence(model: ExactGP, density: Density | None = None) -> Evidence:
     """``n`` times GPyTorch's ``ExactMarginalLogLikelihood``, by default by Cholesky. The model is in training mode."""
-    with settings.fast_computations(False, False, False):
-        prior = model(*model.train_inputs)
-        check_targets("model.train_targets", model.train_targets, prior.mean.shape, len(prior.event_shape))
+    prior = training_prior(model)
+    check_targets("model.train_targets", model.train_targets, prior.mean.shape, len(prior.event_shape))
+    with GLOBAL_STATE_LOCK:
         marginal = model.likelihood(prior, *model.train_inputs)
-        data = _log_density(marginal, model.train_targets, density or exact_log_density)
-        total = data + sum(term.loss(*model.train_inputs).sum() for term in model.added_loss_terms())
-    for name, module, hyperprior, closure, _ in model.named_priors():
-        # Outside its support a prior raises or gives -inf, depending on torch's validation setting.
-        try:
-            log_prior = hyperprior.log_prob(closure(module)).sum()
-        except ValueError:
-            log_prior = torch.tensor(-math.inf)
-        if not log_prior.isfinite():
-            raise NanError(f"The parameter lies outside the support of {name}.")
-        total = total + log_prior
+    covariance, residual = evaluate(marginal.lazy_covariance_matrix), _flat_residual(marginal, model.train_targets)
+    batch_shape = torch.broadcast_shapes(covariance.batch_shape, residual.shape[:-1])
+    if (missing := missing_targets(residual)) is not None:
+        covariance, residual = MaskedLinearOperator(covariance, ~missing, ~missing), residual[..., ~missing]
+    data = (density or exact_log_density)(covariance, residual)
+
+    with GLOBAL_STATE_LOCK:
+        further_terms = [term.loss(*model.train_inputs) for term in model.added_loss_terms()]
+    further_terms += [
+        _log_prior(name, prior, closure(module)) for name, module, prior, closure, _ in model.named_priors()
+    ]
+    total = data + sum(_sum_over_batch(term, batch_shape) for term in further_terms)
     if not total.isfinite():
         raise NanError(f"The log marginal likelihood is {total.item()}.")
     return Evidence(data, total)
 
 
-def _log_density(marginal: MultivariateNormal, targets: Tensor, density: Density) -> Tensor:
-    covariance: LinearOperator = marginal.lazy_covariance_matrix
-    if isinstance(marginal, MultitaskMultivariateNormal) and not targets.isnan().any():
-        return marginal.log_prob(targets).sum()
-    residual = (targets - marginal.mean).flatten(-len(marginal.event_shape))
-    if targets.isnan().any():
-        observed = ~residual.isnan().reshape(-1, residual.size(-1)).any(0)
-        covariance, residual = MaskedLinearOperator(covariance, observed, observed), residual[..., observed]
-    return density(covariance, residual)
+def _flat_residual(marginal: MultivariateNormal, targets: Tensor) -> Tensor:
+    """The targets less their mean, in the order of the covariance's rows."""
+    residual = targets - marginal.mean
+    if not residual.isnan().equal(targets.isnan().expand_as(residual)):
+        raise NanError("The prior mean is NaN.")
+    if not isinstance(marginal, MultitaskMultivariateNormal):
+        return residual
+    return (residual if is_interleaved(marginal) else residual.mT).flatten(-2)
+
+
+def _log_prior(name: str, prior: Prior, value: Tensor) -> Tensor:
+    # Outside its support a prior raises or gives -inf, depending on torch's validation setting.
+    with contextlib.suppress(ValueError):
+        if (log_prior := prior.log_prob(value)).isfinite().all():
+            return log_prior
+    raise NanError(f"The parameter lies outside the support of {name}.")
+
+
+def _sum_over_batch(term: Tensor, batch_shape: torch.Size) -> Tensor:
+    """As in GPyTorch, a term that the members of a batch share counts once for each of them."""
+    own = term.shape[: len(batch_shape)]
+    sizes = itertools.zip_longest(reversed(batch_shape), reversed(own))
+    return term.sum() * math.prod(size for size, own_size in sizes if size != own_size)
 
 
 def exact_log_density(covariance: LinearOperator, residual: Tensor) -> Tensor:
-    covariance = covariance.evaluate_kernel()
     if isinstance(covariance, LowRankRootAddedDiagLinearOperator):
-        # Inducing points: the operator's own Woodbury solve is exact and far cheaper than a dense one.
-        with settings.fast_computations(False, True, False):
-            return MultivariateNormal(torch.zeros_like(residual), covariance).log_prob(residual).sum()
+        # Inducing points: the operator's own Woodbury formulas are exact and far cheaper than a dense solve.
+        quadratic = (residual * covariance.solve(residual.unsqueeze(-1)).squeeze(-1)).sum(-1)
+        return -(quadratic + covariance.logdet() + residual.size(-1) * math.log(2 * math.pi)).sum() / 2
     remedy = "Use one of gp_deker's kernels with matrix_free=True, inducing points, or fewer points."
     what = f"The exact likelihood of {covariance.size(-1)} points"
     require_memory(3 * covariance.numel() * covariance.dtype.itemsize, covariance.device, what, remedy)

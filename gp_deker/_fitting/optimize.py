@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,11 +9,11 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NotPSDError
-from linear_operator.utils.warnings import NumericalWarning
 from scipy.optimize import Bounds
-from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
+from .._dependencies.threads import single_threaded_scipy
+from .._warnings import silenced
 from .coordinates import Coordinates, Vector
 from .likelihood import NUMERICAL_FAILURES, evidence
 from .search import NOISY, Patience, Search
@@ -46,7 +45,7 @@ class Optimizer:
         return starts
 
     def run(self, starts: list[Vector], patience: Patience) -> Search:
-        """Search from the first start in full. Each later one has to keep up with the one before."""
+        """Search from the first start in full. A later search is dropped if it falls behind the one before."""
         searches = [self._search_from(start, patience) for start in starts]
         best = self._compete(searches)
         if best.loss == math.inf:
@@ -105,13 +104,11 @@ class Optimizer:
 
 @contextlib.contextmanager
 def _searching(model: ExactGP) -> Iterator[None]:
-    """The setting in which trial points are evaluated."""
+    """The conditions under which trial points are evaluated."""
     saved = [(module, module.active_dims) for module in model.modules() if isinstance(module, Kernel)]
-    scipy_blas = ThreadpoolController().select(prefix="libscipy_openblas")
     try:
-        # SciPy's BLAS threads would spin against torch's. Trial points may warn; the final point is checked anew.
-        with torch.enable_grad(), scipy_blas.limit(limits=1), warnings.catch_warnings():
-            warnings.simplefilter("ignore", NumericalWarning)
+        # Trial points need not warn, since the final point is evaluated again.
+        with torch.enable_grad(), single_threaded_scipy(), silenced():
             yield
     finally:
         # GPyTorch loses `active_dims` when an interrupt arrives while a kernel is being evaluated.

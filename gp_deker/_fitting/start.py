@@ -11,10 +11,12 @@ from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from .._dependencies.lazy_kernels import diagonal
 from ..kernels import DEKERKernel
 from ..kernels._network import NetworkKernel
+from .likelihood import training_prior
 
-_NOISE_SHARE = 0.03
+_NOISE_FRACTION = 0.03
 
 
 def target_variance(targets: Tensor) -> Tensor:
@@ -28,14 +30,14 @@ def target_variance(targets: Tensor) -> Tensor:
 @torch.no_grad()
 def scale_to_data(model: ExactGP) -> None:
     """Set lengthscales, amplitude, mean and noise from the data's spread. Frozen parameters are left alone."""
-    prior = model(*model.train_inputs)
+    prior = training_prior(model)
     targets = model.train_targets.flatten(-len(prior.event_shape)).to(prior.mean)
     for module in model.modules():
         if isinstance(module, ConstantMean):
             _set(module, "constant", targets.nanmean(-1))
     for module in model.likelihood.modules():
         for name in ("noise", "task_noises"):
-            _set(module, name, _NOISE_SHARE * target_variance(targets).unsqueeze(-1))
+            _set(module, name, _NOISE_FRACTION * target_variance(targets).unsqueeze(-1))
 
     covariance = prior.lazy_covariance_matrix
     if not isinstance(covariance, LazyEvaluatedKernelTensor):
@@ -44,9 +46,9 @@ def scale_to_data(model: ExactGP) -> None:
         if kernel.has_lengthscale:
             _set(kernel, "lengthscale", _lengthscale(kernel, x))
 
-    prior = model(*model.train_inputs)
+    prior = training_prior(model)
     excess = (targets - prior.mean.flatten(-len(prior.event_shape))).square().nanmean(-1)
-    variance = prior.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).mean(-1)
+    variance = diagonal(prior.lazy_covariance_matrix).mean(-1)
     _amplify(covariance.kernel, torch.maximum(excess, target_variance(targets)) / variance)
 
 

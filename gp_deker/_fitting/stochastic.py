@@ -4,9 +4,10 @@ import math
 
 import torch
 from linear_operator import LinearOperator
-from linear_operator.utils.lanczos import lanczos_tridiag_to_diag
 from torch import Tensor
 
+from .._dependencies.private_names import submatrix
+from .._dependencies.settings import SolverOptions
 from .._solvers.conjugate_gradients import ConjugateGradients, is_iterative
 from .likelihood import exact_log_density
 
@@ -23,7 +24,7 @@ class LogDensity:
     """
 
     def __init__(self) -> None:
-        self.on_subset = True
+        self._options, self.on_subset = SolverOptions.from_settings(), True
         #: Whether any covariance so far was matrix-free.
         self.approximate = False
         #: Of the latest call.
@@ -32,7 +33,7 @@ class LogDensity:
         self._lanczos_steps = 0
 
     def __call__(self, covariance: LinearOperator, residual: Tensor) -> Tensor:
-        if not is_iterative(covariance):
+        if not is_iterative(covariance, self._options):
             return exact_log_density(covariance, residual)
         self.approximate, generator = True, torch.Generator().manual_seed(0)
         if not self.on_subset:
@@ -40,9 +41,8 @@ class LogDensity:
         points = residual.size(-1)
         subset = torch.randperm(points, generator=generator, device="cpu")[: min(_MAX_SUBSET, -(-points // 3))]
         subset = subset.to(residual.device)
-        signal, noise = covariance.evaluate_kernel().linear_ops
-        block = signal._getitem(subset, subset, *[slice(None)] * len(signal.batch_shape))
-        block = block.add_diagonal(noise.diagonal(dim1=-2, dim2=-1)[..., subset])
+        signal, noise = covariance.linear_ops
+        block = submatrix(signal, subset).add_diagonal(noise.diagonal(dim1=-2, dim2=-1)[..., subset])
         return exact_log_density(block, residual[..., subset]) * (points / len(subset))
 
     def _estimate(self, covariance: LinearOperator, residual: Tensor, generator: torch.Generator) -> Tensor:
@@ -50,7 +50,7 @@ class LogDensity:
 
         log|K| = log|P| + E[Lanczos quadrature of log(P⁻¹K) at z], and d log|K| = E[(K⁻¹z)ᵀ·dK·(P⁻¹z)].
         """
-        solver = ConjugateGradients(covariance, self._pivots)
+        solver = ConjugateGradients(covariance, self._options, self._pivots)
         factor, _, self._pivots = solver.low_rank
         points, rank = factor.shape[-2:]
         signs = (torch.randint(2, (points + rank, _PROBES), generator=generator, device="cpu") * 2 - 1).to(factor)
@@ -62,16 +62,15 @@ class LogDensity:
         aim = 0.03 * solver.deviation
         if not self._lanczos_steps:
             # Quadrature converges twice as fast as a residual, so this many steps leave a margin for later calls.
-            solver.iterate(residual, aim)
-            self._lanczos_steps = max(10, solver.iterations)
+            self._lanczos_steps = max(10, solver.iterate(residual, aim).steps)
         rhs = torch.cat([probes, residual.detach()], dim=-1)
-        solutions, tridiagonals = solver.iterate(rhs, aim, _PROBES, self._lanczos_steps)
-        products = solver.covariance @ solutions
-        self.converged = solver.check(rhs - products, aim, slack=30)
+        run = solver.iterate(rhs, aim, min_steps=self._lanczos_steps)
+        products = solver.covariance @ run.solution
+        self.converged = solver.check(run, rhs - products, aim, slack=30)
 
-        whitened, weights = solver.precondition(probes), solutions[..., -1:]
-        nodes, vectors = lanczos_tridiag_to_diag(tridiagonals)
-        samples = (vectors[..., 0, :].square() * nodes.log()).sum(-1).movedim(0, -1) * (probes * whitened).sum(-2)
+        whitened, weights = solver.precondition(probes), run.solution[..., -1:]
+        nodes, vectors = torch.linalg.eigh(run.lanczos_matrices(self._lanczos_steps)[..., :-1, :, :].double())
+        samples = (vectors[..., 0, :].square() * nodes.log()).sum(-1) * (probes * whitened).sum(-2)
         samples = samples.reshape(-1, _PROBES).sum(0)
         self.standard_error = float(samples.std()) / math.sqrt(_PROBES) / 2
         log_determinant = solver.preconditioner.logdet().expand(batch_shape).sum() + samples.mean()

@@ -9,12 +9,14 @@ from gpytorch.models import ExactGP
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from .._autograd import first_order
 from .._checks import Train, check_finite, check_number, check_train
 from .._models import check_targets
 from .._solvers.lazy_covariance import LazyCovariance, Moments
-from .dynamics import Dynamics, Projection
+from .dynamics import Dynamics, Forecast, Projection
 from .eigenbasis import Decomposition, EigenDynamics
 from .krylov import KrylovDynamics
+from .model_reader import Inputs, observation_noise, read_inputs
 from .schedule import Amount, Schedule, stability_limit
 from .snapshot import Snapshot
 
@@ -22,9 +24,9 @@ from .snapshot import Snapshot
 class GradientFlow:
     """What an ensemble of infinitely wide networks predicts while it trains on the loss ``Σ(f - y)²/(2n)``.
 
-    The mean, kernel, data and noise are read from the model at every call. One eigendecomposition serves all times,
-    and is kept until one of those changes. A matrix-free kernel is not decomposed: each call runs Lanczos, and
-    one run serves all the call's times. The work is done in float64, whatever the model's dtype.
+    The mean, kernel, data and noise are read from the model, as in eval mode, at every call. One eigendecomposition
+    serves all times, and is kept until one of those changes. A matrix-free kernel is not decomposed: each call runs
+    Lanczos, and one run serves all the call's times. The work is done in float64, whatever the model's dtype.
 
     :param model: An ``ExactGP``. Targets of shape ``(outputs, n)`` share the kernel and its decomposition.
     :param train: ``"all"`` trains every layer, and needs an :class:`NNGPKernel` or an :class:`NTKernel`, bare or
@@ -82,35 +84,19 @@ class GradientFlow:
         :param steps: In place of ``t``, a number of full-batch gradient descent steps, or a 1-D tensor of them.
         """
         dynamics = self._dynamics()
-        schedule = self._schedule(dynamics, t, steps)
-        prior_mean, features = dynamics.snapshot.read_test(x)
-        mean = prior_mean.unsqueeze(-2) + dynamics.mean(features, schedule)
-        batch_rank = mean.dim() - 2
-
-        def amounts_first(result: Tensor, event_rank: int) -> Tensor:
-            result = result[(None,) * (batch_rank + 1 + event_rank - result.dim())].movedim(batch_rank, 0)
-            return result[0] if schedule.scalar else result
-
-        moments = Moments(
-            lambda: amounts_first(dynamics.variance(features, schedule), 1),
-            lambda: amounts_first(dynamics.covariance(features, schedule), 2),
-        )
-        mean = amounts_first(mean, 1).to(dynamics.snapshot.dtype).contiguous()
-        return MultivariateNormal(mean, LazyCovariance(mean, moments))
+        return self._predict(dynamics, read_inputs(self._model, x), t, steps)
 
     def test_loss(self, x: Tensor, y: Tensor, t: Amount | None = None, *, steps: Amount | None = None) -> Tensor:
         """The expectation of ``Σ(f(x) - y)²/(2m)`` over the ensemble, for each amount of training and each output."""
-        self._check_held_out(x, y)
-        latent = self(x, t, steps=steps)
-        variance = latent.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
-        return ((latent.mean - y).square() + variance).mean(-1) / 2
+        dynamics = self._dynamics()
+        return _expected_loss(self._predict(dynamics, self._read_held_out(x, y), t, steps), y)
 
     def train_loss(self, t: Amount | None = None, *, steps: Amount | None = None) -> Tensor:
         """:meth:`test_loss` on the training data."""
-        # In eval mode a BoTorch model's `train_inputs` have been through its input transform already.
-        inputs = getattr(self._model, "_original_train_inputs", None) if not self._model.training else None
-        inputs = self._model.train_inputs[0] if inputs is None else inputs
-        return self.test_loss(inputs, self._model.train_targets, t, steps=steps)
+        dynamics = self._dynamics()
+        snapshot = dynamics.snapshot
+        latent = self._predict(dynamics, Inputs(snapshot.features, snapshot.prior_mean), t, steps)
+        return _expected_loss(latent, snapshot.targets)
 
     @torch.no_grad()
     def stopping_time(
@@ -123,19 +109,18 @@ class GradientFlow:
         :param noise: The held-out points' noise variance. By default the likelihood's.
         :param discrete: Whether to count steps of gradient descent.
         """
-        self._check_held_out(x, y)
         dynamics = self._dynamics()
-        prior_mean, features = dynamics.snapshot.read_test(x)
+        features, prior_mean = self._read_held_out(x, y)
         held_out_noise = _check_noise(noise)
         if held_out_noise is None:
             if isinstance(self._model.likelihood, FixedNoiseGaussianLikelihood):
                 raise ValueError("The likelihood knows the noise of its training points only. Pass noise=... for x.")
-            held_out_noise = dynamics.snapshot.observation_noise(x.unsqueeze(-1) if x.dim() == 1 else x)
+            held_out_noise = observation_noise(self._model, x[:, None] if x.dim() == 1 else x, dynamics.snapshot.dtype)
         projection = Projection(dynamics, features, features.size(-2))
 
         def losses(amounts: Tensor) -> Tensor:
             schedule = self._schedule(dynamics, *((None, amounts.round()) if discrete else (amounts, None)))
-            error = (y - prior_mean).unsqueeze(-2) - dynamics.mean(features, schedule)
+            error = (y - prior_mean).unsqueeze(-2) - projection.mean_change(dynamics.weights(schedule))
             variance = projection.variance(schedule) + torch.atleast_1d(held_out_noise).to(error).unsqueeze(-2)
             variance = variance.clamp_min(torch.finfo(variance.dtype).tiny)
             return (error.square() / variance + variance.log()).movedim(-2, 0).flatten(1).sum(-1)
@@ -164,8 +149,9 @@ class GradientFlow:
     def _dynamics(self) -> Dynamics:
         snapshot = Snapshot(self._model, self._train, self._noise)
         if snapshot.matrix_free:
-            self._decomposition, self._krylov = None, KrylovDynamics(snapshot)
-            return self._krylov
+            krylov = KrylovDynamics(snapshot)
+            self._decomposition, self._krylov = None, krylov
+            return krylov
         dynamics = EigenDynamics(snapshot, self._decomposition)
         self._decomposition, self._krylov = dynamics.decomposition, None
         return dynamics
@@ -174,12 +160,34 @@ class GradientFlow:
         rows = dynamics.snapshot.features
         return Schedule.parse(t, steps, self.learning_rate, rows, lambda: dynamics.eigenvalue_range[1])
 
-    def _check_held_out(self, x: Tensor, y: Tensor) -> None:
+    def _predict(self, dynamics: Dynamics, test: Inputs, t: Amount | None, steps: Amount | None) -> MultivariateNormal:
+        schedule = self._schedule(dynamics, t, steps)
+        forecast = Forecast(dynamics, test.features, schedule)
+        mean = test.prior_mean.unsqueeze(-2) + first_order(forecast.mean_change())
+        batch_rank = mean.dim() - 2
+
+        def amounts_first(result: Tensor, event_rank: int) -> Tensor:
+            result = result[(None,) * (batch_rank + 1 + event_rank - result.dim())].movedim(batch_rank, 0)
+            return result[0] if schedule.scalar else result
+
+        moments = Moments(
+            lambda: amounts_first(forecast.variance(), 1), lambda: amounts_first(forecast.covariance(), 2)
+        )
+        mean = amounts_first(mean, 1).to(dynamics.snapshot.dtype).contiguous()
+        return MultivariateNormal(mean, LazyCovariance(mean, moments))
+
+    def _read_held_out(self, x: Tensor, y: Tensor) -> Inputs:
         if not isinstance(y, Tensor):
             raise TypeError(f"y must be a tensor; got {type(y).__name__}. Convert it with torch.as_tensor.")
         check_finite("y", y)
-        prior_mean, _ = Snapshot(self._model, self._train, self._noise).read_test(x)
-        check_targets("y", y, prior_mean.shape, event_rank=1)
+        inputs = read_inputs(self._model, x)
+        check_targets("y", y, inputs.prior_mean.shape, event_rank=1)
+        return inputs
+
+
+def _expected_loss(latent: MultivariateNormal, targets: Tensor) -> Tensor:
+    variance = latent.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
+    return ((latent.mean - targets).square() + variance).mean(-1) / 2
 
 
 def _check_noise(noise: float | Tensor | None) -> Tensor | None:

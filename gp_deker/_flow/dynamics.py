@@ -9,17 +9,17 @@ With G the kernel that drives training, K the prior, and a tilde for a training 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from .._first_order import first_order
 from .schedule import Schedule
 from .snapshot import Snapshot
 
 
 class Dynamics(ABC):
-    """The formulas, given a way to apply the response ``G̃⁻¹·(I - exp(-η·t·G̃/n))`` in some orthonormal basis.
+    """A way to apply the response ``G̃⁻¹·(I - exp(-η·t·G̃/n))`` in some orthonormal basis.
 
     Results are ``batch x amounts x ...``, in float64.
     """
@@ -57,54 +57,82 @@ class Dynamics(ABC):
     def times_prior(self, rows: Tensor, total_rows: int) -> Tensor:
         """``rows`` times K̃, when ``total_rows`` are to be multiplied in all."""
 
-    def mean(self, features: Tensor, schedule: Schedule) -> Tensor:
-        """The change of the mean from the prior's."""
-        weights = self.weights(schedule)
-        parts = [weights @ self.snapshot.tangent(self.snapshot.features, chunk) for chunk in self._chunks(features)]
-        return first_order(torch.cat(parts, dim=-1))
 
-    def variance(self, features: Tensor, schedule: Schedule) -> Tensor:
-        parts = [Projection(self, chunk, features.size(-2)).variance(schedule) for chunk in self._chunks(features)]
-        return torch.cat(parts, dim=-1)
+class Forecast:
+    """The moments at a set of test points. Means and variances take the points in chunks."""
 
-    def covariance(self, features: Tensor, schedule: Schedule) -> Tensor:
-        return Projection(self, features, features.size(-2)).covariance(schedule)
+    def __init__(self, dynamics: Dynamics, features: Tensor, schedule: Schedule) -> None:
+        self._dynamics, self._features, self._schedule = dynamics, features, schedule
+        self._chunks = features.split(dynamics.chunk_size(features), dim=-2)
+        # A single chunk's kernel values serve all moments, unless each needs a graph of its own back to the inputs.
+        shared = len(self._chunks) == 1 and not features.requires_grad
+        self._kept = self._project(features) if shared else None
 
-    def _chunks(self, features: Tensor) -> tuple[Tensor, ...]:
-        return features.split(self.chunk_size(features), dim=-2)
+    def mean_change(self) -> Tensor:
+        weights = self._dynamics.weights(self._schedule)
+        return torch.cat([each.mean_change(weights) for each in self._projections()], dim=-1)
+
+    def variance(self) -> Tensor:
+        return torch.cat([each.variance(self._schedule) for each in self._projections()], dim=-1)
+
+    def covariance(self) -> Tensor:
+        return (self._kept or self._project(self._features)).covariance(self._schedule)
+
+    def _projections(self) -> Iterator["Projection"]:
+        return (self._kept or self._project(chunk) for chunk in self._chunks)
+
+    def _project(self, features: Tensor) -> "Projection":
+        return Projection(self._dynamics, features, self._features.size(-2))
 
 
 class Projection:
-    """The kernels between a set of test points and the training points, in the dynamics' basis.
+    """The kernels between some test points and the training points. Each is computed when it is first needed.
 
-    :param test_size: The number of test points that this set is a chunk of.
+    :param test_size: The number of test points that these are a chunk of.
     """
 
     def __init__(self, dynamics: Dynamics, features: Tensor, test_size: int) -> None:
-        self._dynamics, self._features, self._test_size = dynamics, features, test_size
-        snapshot, train = dynamics.snapshot, dynamics.snapshot.features
-        self._tangent = dynamics.to_basis(snapshot.tangent(features, train))
-        self._prior = None if snapshot.tangent_is_prior else dynamics.to_basis(snapshot.prior(features, train))
+        self._dynamics, self._snapshot, self._features, self._test_size = (
+            dynamics,
+            dynamics.snapshot,
+            features,
+            test_size,
+        )
+
+    def mean_change(self, weights: Tensor) -> Tensor:
+        """How far the mean has moved from the prior's, given :meth:`Dynamics.weights`."""
+        return weights @ self._tangent.mT
 
     def variance(self, schedule: Schedule) -> Tensor:
-        prior = self._dynamics.snapshot.prior(self._features, self._features, diag=True).unsqueeze(-2)
-        explained = self._explained(schedule, torch.linalg.vecdot, dim=-2)
-        return first_order((prior - explained).clamp_min(0))
+        prior = self._snapshot.prior_variance(self._features).unsqueeze(-2)
+        return (prior - self._explained(schedule, torch.linalg.vecdot, dim=-2)).clamp_min(0)
 
     def covariance(self, schedule: Schedule) -> Tensor:
-        prior = self._dynamics.snapshot.prior(self._features, self._features).unsqueeze(-3)
+        prior = self._snapshot.prior(self._features, self._features).unsqueeze(-3)
         result = prior - self._explained(schedule, lambda one, two: one @ two.mT, dim=-3)
         result = (result + result.mT) / 2
-        return first_order(result - result.diagonal(dim1=-2, dim2=-1).clamp_max(0).diag_embed())
+        return result - result.diagonal(dim1=-2, dim2=-1).clamp_max(0).diag_embed()
+
+    @cached_property
+    def _tangent(self) -> Tensor:
+        return self._snapshot.tangent(self._features, self._snapshot.features)
+
+    @cached_property
+    def _tangent_in_basis(self) -> Tensor:
+        return self._dynamics.to_basis(self._tangent)
+
+    @cached_property
+    def _prior_in_basis(self) -> Tensor:
+        return self._dynamics.to_basis(self._snapshot.prior(self._features, self._snapshot.features))
 
     def _explained(self, schedule: Schedule, product: Callable[[Tensor, Tensor], Tensor], dim: int) -> Tensor:
         """A matrix whose symmetric part is the prior covariance less the current one."""
-        dynamics = self._dynamics
-        if self._prior is None:
+        dynamics, tangent = self._dynamics, self._tangent_in_basis
+        if self._snapshot.tangent_is_prior:
             # With G = K the three terms collapse into one, at twice the amount of training.
-            parts = [product(gain, self._tangent) for gain in dynamics.responses(self._tangent, schedule.doubled())]
+            parts = [product(gain, tangent) for gain in dynamics.responses(tangent, schedule.doubled())]
         else:
-            total_rows = self._test_size * len(schedule.amounts)
-            gains = dynamics.responses(self._tangent, schedule)
-            parts = [product(gain, 2 * self._prior - dynamics.times_prior(gain, total_rows)) for gain in gains]
+            total_rows, prior = self._test_size * len(schedule.amounts), self._prior_in_basis
+            gains = dynamics.responses(tangent, schedule)
+            parts = [product(gain, 2 * prior - dynamics.times_prior(gain, total_rows)) for gain in gains]
         return torch.stack(parts, dim=dim)

@@ -1,6 +1,5 @@
 """Training dynamics from products with a matrix-free kernel."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -8,16 +7,16 @@ from typing import Any, NoReturn
 
 import torch
 from linear_operator import LinearOperator
-from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
 from .._solvers.lanczos import block_lanczos, block_width
+from .._warnings import warn_numerical
 from .dynamics import Dynamics
 from .schedule import Schedule
 from .snapshot import Snapshot
 from .spectrum import Spectrum
 
-# Of the estimated error. Variances need less: only a percent of them is promised.
+# Bounds on the estimated relative error. Variances need fewer digits than means.
 _MEAN_TOLERANCE = 1e-6
 _VARIANCE_TOLERANCE = 1e-5
 
@@ -84,11 +83,9 @@ class KrylovDynamics(Dynamics):
             previous = current @ vectors.mT
         self.error_estimate = max(self.error_estimate, error)
         if error > tolerance:
-            warnings.warn(
+            warn_numerical(
                 f"Lanczos did not converge in {basis.size(-2)} vectors: its relative error is about {error:.1g}. Use "
-                "more noise, an earlier time, or matrix_free=False.",
-                NumericalWarning,
-                stacklevel=2,
+                "more noise, an earlier time, or matrix_free=False."
             )
         return current @ vectors.mT @ basis
 

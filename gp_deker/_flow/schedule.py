@@ -55,7 +55,13 @@ class Schedule:
                 f"Gradient descent diverges at learning_rate={learning_rate:g}: the largest stable rate here is "
                 f"{limit:.6g}. Lower it, or use continuous time t."
             )
-        return cls(amounts.to(rows.device).reshape(-1), learning_rate / points, steps is not None, amounts.dim() == 0)
+        # A copy, since variances are computed later and the caller may change the tensor by then.
+        return cls(
+            amounts.to(rows.device, copy=True).reshape(-1),
+            learning_rate / points,
+            steps is not None,
+            amounts.dim() == 0,
+        )
 
     def each(self) -> list["Schedule"]:
         return [replace(self, amounts=amount) for amount in self.amounts.split(1)]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autograd import value_and_slope
 from .schedule import Schedule
 
 
@@ -44,10 +45,11 @@ class Spectrum:
         resolved, response = self.resolved, self._response(schedule)
         if schedule.amounts == 0:
             return torch.zeros_like(response.mT * response)
-        # The response is smooth on the scale λ + 1/τ. Far below 1/τ its derivative is constant, but cancels.
+        # With τ = rate·amount, the response varies on the scale λ + 1/τ. Far below 1/τ its derivative is constant but
+        # is lost to cancellation, so it is taken no lower than this.
         horizon = 1 / (schedule.rate * schedule.amounts)
         points = torch.where(resolved, self.values, 1.0).maximum(1e-8 * horizon)
-        slope = torch.func.grad(lambda point: schedule.response(point).sum())(points).masked_fill(~resolved, 0.0)
+        slope = value_and_slope(schedule.response, points)[1].masked_fill(~resolved, 0.0)
 
         gap = self.values.mT - self.values
         scale = torch.maximum(self.values.mT, self.values) + horizon

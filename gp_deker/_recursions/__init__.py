@@ -1,1 +1,1 @@
-"""What is computed: geometry, layer steps and the scalar fixed-point solver, in torch alone."""
+"""What is computed: each kernel as a sequence of typed layers. Nothing here knows how the engine runs them."""

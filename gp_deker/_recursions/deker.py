@@ -1,116 +1,150 @@
-"""The deep equilibrium kernel's recursion."""
+"""The deep equilibrium kernel as a sequence of layers: one that makes the data, and then the updates."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._numerics.angles import Embedding, embed
+from .._numerics.magnify import Zoom, magnified_versine, squared_separation
+from .._numerics.pair import GaussianPair, safe_sqrt
+from ..activations._base import Nonlinearity
 from ..data_maps import DataMap
 from ..families import Family
-from .fixed_point import Solution, solve_variance
-from .geometry import Separation, embed
-from .interface import RowTerms, Runner, Stage, Tensors
-from .layered import LastStage, LayeredRecursion, first_layer_runner, run_layers
-from .pair import GaussianPair, safe_sqrt
+from .equilibrium import Equilibrium
+from .layer import DataMoments, Hyperparameters, Layer, PairState, RowState
+from .recursion import Recursion
+
+
+def deker_recursion(family: Family, data_map: DataMap, depth: int | float, biased: bool) -> Recursion:
+    def layers(updates: int, magnify: bool = False) -> tuple[Layer, ...]:
+        return (Data(data_map, magnify and not data_map._homogeneous), *(Update(family, magnify),) * updates)
+
+    infinite = depth == math.inf
+    return Recursion(
+        Features(biased),
+        layers(0 if infinite else int(depth)) if depth else (),
+        Equilibrium(Update(family), None, cost=3 * family._cost) if infinite else None,
+        homogeneous=family._homogeneous and data_map._homogeneous,
+        needs_exact_angles=True,
+        close_layers=None if infinite or not depth or family._homogeneous else layers(int(depth), magnify=True),
+        compile_effort=family._compile_effort,
+    )
 
 
 @dataclass(frozen=True)
-class _DataVersine:
-    """The stage from the inputs' ``(versine, [coversine])`` to the data's. Row terms: ``(norm, rms, v², m)``."""
+class Features:
+    """The features that SGD starts from: the inputs over the lengthscale, and √b as one more coordinate."""
 
-    data_map: DataMap
-
-    def __call__(self, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
-        (norm1, rms1, variance, mean), (norm2, rms2, _, _) = left, right
-        return (self.data_map._versine(GaussianPair(norm1, norm2, *state), rms1, rms2, variance, mean),)
-
-
-@dataclass(frozen=True)
-class _Update:
-    """The stage for one update of ``(versine, data versine, [coversine])``. Row terms: ``(std, *family terms)``."""
-
-    family: Family
-
-    def __call__(self, state: Tensors, left: Tensors, right: Tensors) -> Tensors:
-        versine, data_versine, *coversine = state
-        pair = GaussianPair(left[0], right[0], versine, *coversine)
-        return (self.family._versine(pair, data_versine, left[1:], right[1:]),)
-
-
-@dataclass(frozen=True)
-class DEKERRecursion(LayeredRecursion):
-    """The layer terms are the data map's, then each update's."""
-
-    family: Family
-    data_map: DataMap
-    depth: int | float
     biased: bool
+    trained = False
 
-    @property
-    def cost(self) -> int:
-        updates = 3 if self.depth == math.inf else int(self.depth)
-        return 1 + updates * self.family._cost
+    def embed(self, x: Tensor, hyperparameters: Hyperparameters) -> tuple[Embedding, None]:
+        return embed(x, hyperparameters["lengthscale"].reciprocal(), hyperparameters.stds.get("bias_variance")), None
 
-    @property
-    def compile_effort(self) -> float:
-        return self.family._compile_effort
 
-    @property
-    def homogeneous(self) -> bool:
-        return self.family._homogeneous and self.data_map._homogeneous
+class DataTerms(NamedTuple):
+    norm: Tensor
+    rms: Tensor
+    data_variance: Tensor
+    data_mean: Tensor
 
-    def solve_rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> tuple[RowTerms, Solution | None]:
-        embedding = embed(x, hyperparameters["lengthscale"].reciprocal(), hyperparameters.get("bias_variance"))
-        norm, zero = embedding.norm, x.new_zeros(())
+
+@dataclass(frozen=True)
+class Data(Layer):
+    """Adds the data that the map makes from the inputs to both states, and leaves the features as they are."""
+
+    data_map: DataMap
+    magnify: bool = False
+    cost = 1
+
+    def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, DataTerms]:
+        norm, zero = state.std, state.std.new_zeros(())
         variance, mean = (hyperparameters.get(name, zero).expand_as(norm) for name in ("data_variance", "data_mean"))
+        data = self._moments(norm, variance, mean)
+        at_zero = None if state.stays_zero is None else self._moments(torch.zeros_like(norm), variance, mean)
+        return state._replace(data=data, data_at_zero=at_zero), DataTerms(norm, safe_sqrt(data.square), variance, mean)
 
-        def data_moments(norm: Tensor) -> tuple[Tensor, Tensor]:
-            square = self.data_map.product(GaussianPair.identical(norm), variance, mean)
-            return square, self.data_map.mean(norm, variance, mean)
+    def pairs(self, state: PairState, left: DataTerms, right: DataTerms) -> PairState:
+        inputs = GaussianPair(left.norm, right.norm, state.versine, state.coversine)
+        parameters = left.data_variance, left.data_mean
+        versine = self.data_map._versine(inputs, left.rms, right.rms, *parameters)
 
-        data_square, data_mean = data_moments(norm)
-        data_rms = safe_sqrt(data_square)
+        def versine_at(zoom: Zoom) -> Tensor:
+            apart = zoom.pair(inputs)
+            rms1, rms2 = (safe_sqrt(self._moments(norm, *parameters).square) for norm in (apart.std1, apart.std2))
+            return self.data_map._versine(apart, rms1, rms2, *parameters)
 
-        def gradient_square(std: Tensor) -> Tensor:
-            return self.family._gradient_product(GaussianPair.identical(std), data_square, data_mean, data_mean)
+        if self.magnify:
+            versine = magnified_versine(versine_at, versine, squared_separation(inputs))
+        return state._replace(source_versine=versine)
 
-        def advance(std: Tensor) -> tuple[Tensor, Tensors]:
-            rms = safe_sqrt(gradient_square(std))
-            terms = (std, *self.family._row_terms(std, data_rms, data_mean, rms))
-            return rms / hyperparameters["regularization"], terms
+    def _moments(self, norm: Tensor, variance: Tensor, mean: Tensor) -> DataMoments:
+        square = self.data_map.product(GaussianPair.identical(norm), variance, mean)
+        return DataMoments(square, self.data_map.mean(norm, variance, mean))
 
-        solution = None
-        if self.depth == math.inf:
-            scale = hyperparameters["regularization"].square()
-            solution = solve_variance(lambda value: gradient_square(safe_sqrt(value)) / scale, data_square / scale)
-            std = safe_sqrt(solution.value)
-            updates = [advance(std)[1]]
-        else:
-            std, updates = norm, []
-            for _ in range(int(self.depth)):
-                std, terms = advance(std)
-                updates.append(terms)
-        self.family._check_range([terms[0] for terms in updates])
 
-        final: Tensors = (std,)
-        if not self.biased:
-            origin = torch.zeros_like(norm)
-            square, average = data_moments(origin)
-            first_update = self.family._gradient_product(GaussianPair.identical(origin), square, average, average)
-            final += (((embedding.offset > 0) & ((first_update == 0) | (self.depth == 0))).to(x.dtype),)
-        return (tuple(embedding), (), final, (norm, data_rms, variance, mean), *updates), solution
+class UpdateTerms(NamedTuple):
+    #: Of the features before the update.
+    std: Tensor
+    #: The record that the family's ``_row_terms`` gives.
+    family: Any
 
-    def equation(self, separation: Separation, left: RowTerms, right: RowTerms, run: Runner) -> tuple[Stage, Tensor]:
-        stage = _DataVersine(self.data_map)
-        return _Update(self.family), first_layer_runner(separation, run)(stage, separation.state, left[0], right[0])[0]
 
-    def _last_stage(
-        self, separation: Separation, others: Tensors, left: RowTerms, right: RowTerms, run: Runner
-    ) -> LastStage:
-        if self.depth == math.inf:
-            return LastStage(None, (self.solve_entries(separation, left, right, run).value,), True, run)
-        update, data_versine = self.equation(separation, left, right, run)
-        state, run = run_layers(update, separation, left[1:-1], right[1:-1], run, constants=(data_versine,))
-        return LastStage(update, state, True, run)
+@dataclass(frozen=True)
+class Update(Layer):
+    """One step of SGD: the new features are the likelihood's gradient over the regularization."""
+
+    family: Family
+    magnify: bool = False
+
+    @property
+    def cost(self) -> int:  # type: ignore[override]
+        return self.family._cost
+
+    def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, UpdateTerms]:
+        assert state.data is not None
+        rms, terms = self._rms_and_terms(state.std, state.data)
+        if state.stays_zero is not None and state.data_at_zero is not None:
+            # What the first update keeps at zero, all later ones do.
+            unmoved = self._gradient_square(torch.zeros_like(rms), state.data_at_zero) == 0
+            state = state._replace(stays_zero=state.stays_zero * unmoved, data_at_zero=None)
+        return state._replace(std=rms / hyperparameters["regularization"]), terms
+
+    def pairs(self, state: PairState, left: UpdateTerms, right: UpdateTerms) -> PairState:
+        assert state.source_versine is not None
+        pair = GaussianPair(left.std, right.std, state.versine, state.coversine)
+        versine = self.family._versine(pair, state.source_versine, left.family, right.family)
+        if self.magnify:
+            versine = self._magnified(versine, pair, state.source_versine, left.family, right.family)
+        return state._replace(versine=versine, coversine=None)
+
+    def next_std(self, state: RowState, hyperparameters: Hyperparameters) -> Tensor:
+        assert state.data is not None
+        return safe_sqrt(self._gradient_square(state.std, state.data)) / hyperparameters["regularization"]
+
+    def nonlinearity_inputs(self, terms: UpdateTerms) -> Iterator[tuple[Nonlinearity, Tensor]]:
+        yield self.family, terms.std
+
+    def _gradient_square(self, std: Tensor, data: DataMoments) -> Tensor:
+        return self.family._gradient_product(GaussianPair.identical(std), data.square, data.mean, data.mean)
+
+    def _rms_and_terms(self, std: Tensor, data: DataMoments) -> tuple[Tensor, UpdateTerms]:
+        rms = safe_sqrt(self._gradient_square(std, data))
+        return rms, UpdateTerms(std, self.family._row_terms(std, safe_sqrt(data.square), data.mean, rms))
+
+    def _magnified(self, versine: Tensor, pair: GaussianPair, data_versine: Tensor, left: Any, right: Any) -> Tensor:
+        def versine_at(zoom: Zoom) -> Tensor:
+            apart = zoom.pair(pair)
+            rms1, rms2 = zoom.values(left.data_rms, right.data_rms)
+            mean1, mean2 = zoom.values(left.data_mean, right.data_mean)
+            _, one = self._rms_and_terms(apart.std1, DataMoments(rms1.square(), mean1))
+            _, two = self._rms_and_terms(apart.std2, DataMoments(rms2.square(), mean2))
+            return self.family._versine(apart, zoom.factor * data_versine, one.family, two.family)
+
+        data_gap = (left.data_rms - right.data_rms).square() + (left.data_mean - right.data_mean).square()
+        separation = squared_separation(pair) + data_versine + data_gap / (left.data_rms * right.data_rms)
+        return magnified_versine(versine_at, versine, separation)

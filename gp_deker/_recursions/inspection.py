@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .fixed_point import solve_versine
-from .geometry import Separation
-from .interface import EAGER
-from .layered import LayeredRecursion, as_columns
+from .._numerics.stages import EAGER
+from .layer import Hyperparameters, PairState
+from .recursion import Recursion, as_columns
 
 
 @dataclass(frozen=True)
@@ -28,12 +27,16 @@ class FixedPointReport:
 
 
 def inspect_fixed_point(
-    recursion: LayeredRecursion, x1: Tensor, x2: Tensor, hyperparameters: Mapping[str, Tensor]
+    recursion: Recursion, x1: Tensor, x2: Tensor, hyperparameters: Mapping[str, Tensor]
 ) -> FixedPointReport:
-    (left, variances1), (right, variances2) = (recursion.solve_rows(x, hyperparameters) for x in (x1, x2))
+    (left, variances1), (right, variances2) = (
+        recursion.solve_rows(x, Hyperparameters(hyperparameters)) for x in (x1, x2)
+    )
+    assert recursion.equilibrium is not None
     assert variances1 is not None
     assert variances2 is not None
-    entries = recursion.solve_entries(recursion.separate(left[0], right[0]), left[3:], as_columns(right[3:]), EAGER)
+    start = recursion.start(recursion.angles(left.embedding, right.embedding), left, right)
+    _, entries = recursion.solve_entries(start, left.terms, as_columns(right.terms), EAGER)
 
     iterations, residual, rate = 0, 0.0, 0.0
     for solution, scale in ((variances1, variances1.value), (variances2, variances2.value), (entries, 1.0)):
@@ -42,13 +45,12 @@ def inspect_fixed_point(
         residual = max(residual, float(((image - solution.value) / scale).abs().max()))
         rate = max(rate, float(slope.abs().max()))
 
-    # The limit from beside the diagonal is the root that a row finds with itself when it is not held at 0.
+    # A row that is paired with itself, but not marked as tied, finds the limit from beside the diagonal.
     jump = 0.0
-    for terms in (left, right):
-        rows = tuple(term.unsqueeze(-2) for term in terms[-1])
-        zeros = torch.zeros_like(rows[0])
-        limit = solve_versine(entries.update, Separation(zeros), zeros, rows, rows, EAGER, cusp=False).value
-        for is_silent in terms[2][1:]:
-            limit = limit * (1 - is_silent.unsqueeze(-1))
-        jump = max(jump, float(limit.max()))
+    for terms in (left.terms, right.terms):
+        zeros = torch.zeros_like(terms.std)
+        beside = PairState(zeros, source_versine=zeros)
+        limit = recursion.equilibrium.solve_versines(beside, terms.equilibrium, terms.equilibrium, EAGER, cusp=False)
+        jumps = limit.value if terms.stays_zero is None else limit.value * (1 - terms.stays_zero)
+        jump = max(jump, float(jumps.max()))
     return FixedPointReport(iterations, residual, rate, jump if jump > torch.finfo(x1.dtype).eps ** 0.5 else 0.0)

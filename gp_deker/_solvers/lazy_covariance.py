@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, RootLinearOperator
 from torch import Tensor
+
+from .._autograd import first_order
+from .._memory import require_memory
 
 _CHUNK_ENTRIES = 2**22
 # An iterative solve pays for the whole kernel matrix at each step, however few its columns.
@@ -29,12 +32,12 @@ class Moments:
     @cached_property
     def variance(self) -> Tensor:
         with torch.set_grad_enabled(self._grad_enabled):
-            return self._variance()
+            return first_order(self._variance())
 
     @cached_property
     def covariance(self) -> Tensor:
         with torch.set_grad_enabled(self._grad_enabled):
-            return self._covariance()
+            return first_order(self._covariance())
 
 
 class LazyCovariance(LinearOperator):
@@ -51,10 +54,12 @@ class LazyCovariance(LinearOperator):
         return torch.Size((*self._mean.shape, self._mean.size(-1)))
 
     def _diagonal(self) -> Tensor:
-        return self._moments.variance.to(self.dtype).expand(self._mean.shape).contiguous()
+        return self._moments.variance.to(self._mean).expand(self._mean.shape).contiguous()
 
     def to_dense(self) -> Tensor:
-        return self._moments.covariance.to(self.dtype).expand(self.shape)
+        what = f"The covariance of {self.size(-1)} points"
+        require_memory(self.numel() * self._mean.element_size(), self.device, what, "Read the variances alone.")
+        return self._moments.covariance.to(self._mean).expand(self.shape)
 
     def evaluate_kernel(self) -> LinearOperator:
         return DenseLinearOperator(self.to_dense())
@@ -66,7 +71,7 @@ class LazyCovariance(LinearOperator):
         if failed.any():
             values, vectors = torch.linalg.eigh(covariance)
             root = vectors * values.clamp_min(torch.finfo(values.dtype).tiny).sqrt().unsqueeze(-2)
-        return RootLinearOperator(root.to(self.dtype).expand(self.shape))
+        return RootLinearOperator(root.to(self._mean).expand(self.shape))
 
     def _transpose_nonbatch(self) -> LinearOperator:
         return self
@@ -98,5 +103,6 @@ class LazyCovariance(LinearOperator):
     def detach(self) -> LinearOperator:
         return self.evaluate_kernel().detach()
 
-    def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
-        return self.evaluate_kernel().to(*args, **kwargs)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # A pickle holds the values, and not the model and the solver that would compute them.
+        return DenseLinearOperator, (self.to_dense(),)

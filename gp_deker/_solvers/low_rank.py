@@ -7,6 +7,8 @@ from linear_operator import LinearOperator
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
+from .._dependencies.lazy_kernels import diagonal, evaluate
+
 _BLOCKS = 16
 
 
@@ -25,7 +27,7 @@ def pivoted_cholesky(matrix: LinearOperator, rank: int, pivots: Tensor | None = 
     linear_operator's own routine takes one pivot at a time and copies the factor for each, which is too slow for ranks
     in the thousands. The draws have a seed of their own, and all matrices of a batch share them.
     """
-    leftover = matrix.diagonal(dim1=-2, dim2=-1).to(torch.float64, copy=True)
+    leftover = diagonal(matrix).to(torch.float64, copy=True)
     size, generator = leftover.size(-1), torch.Generator().manual_seed(0)
     typical = leftover.mean(-1, keepdim=True).clamp_min(torch.finfo(matrix.dtype).tiny)
     factor = leftover.new_empty(*leftover.shape, rank)
@@ -34,11 +36,12 @@ def pivoted_cholesky(matrix: LinearOperator, rank: int, pivots: Tensor | None = 
     for start in range(0, rank, step):
         block = chosen[start : start + step]
         if pivots is None:
+            # The largest ratios of weights to exponential waiting times are a weighted draw without replacement.
             waits = torch.empty(size, dtype=torch.float64, device="cpu").exponential_(generator=generator)
             urgency = (leftover / typical).reshape(-1, size).sum(0) / waits.to(leftover)
             block.copy_(urgency.index_fill(0, chosen[:start], -1.0).topk(len(block)).indices)
         known = factor[..., :start]
-        columns = matrix[..., block].to_dense().double() - known @ known[..., block, :].mT
+        columns = evaluate(matrix[..., block]).to_dense().double() - known @ known[..., block, :].mT
         root = _jittered_cholesky(columns[..., block, :], typical * torch.finfo(matrix.dtype).eps ** 0.7)
         new = torch.linalg.solve_triangular(root.mT, columns, upper=True, left=False)
         # The pivots' rows then hold the Cholesky factor of their own block, jitter included.

@@ -1,6 +1,6 @@
 """Activation functions, described by their moments under a Gaussian pair."""
 
-from .._recursions.pair import GaussianPair
+from .._numerics.pair import GaussianPair
 from ._base import Activation
 from ._elementwise import Elementwise
 from ._piecewise_linear import Abs, Identity, LeakyReLU, ReLU

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from .._component import Component
-from .._recursions.pair import GaussianPair, safe_sqrt
+from .._numerics.pair import GaussianPair, safe_sqrt
 from ._quadrature import hermite_rule
 
 
 class Nonlinearity(Component):
     """What a recursion needs to know about an activation or a family, besides its moments."""
 
-    # Whether scaling its inputs by c > 0 scales its output by c. A family takes data and features to a gradient.
+    # Whether scaling the inputs by c > 0 scales the output by c. For a family, the inputs are the data and the
+    # features, and the output is the likelihood's gradient.
     _homogeneous = False
     # Work and memory per entry, in ReLU layers.
     _cost = 2
@@ -30,6 +31,9 @@ class Activation(Nonlinearity, ABC):
 
     The moments must not branch on tensor values, and an instance must not change once it is in use.
     """
+
+    # For a closed form that stands in for a user's function: that function's description as a series.
+    _in_place_of: str | None = None
 
     @abstractmethod
     def __call__(self, z: Tensor) -> Tensor:

@@ -1,16 +1,17 @@
 """An activation from any elementwise torch function, through its Hermite series."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-from .._recursions.pair import GaussianPair, safe_sqrt
+from .._autograd import value_and_slope
+from .._numerics.pair import GaussianPair, safe_sqrt
+from .._warnings import warn_numerical
 from ._base import Activation
+from ._closed_forms import closed_form_of
 from ._quadrature import hermite_rule
 
 _Function = Callable[[Tensor], Tensor]
@@ -79,7 +80,7 @@ class Elementwise(Activation):
     def error(self, variance: Tensor | float) -> Tensor:
         """Estimate the worst error of either moment at this variance, relative to its value at correlation 1.
 
-        It is the share of the moment beyond the series, which bounds the truncation error, plus the change that a
+        It is the part of the moment beyond the series, which bounds the truncation error, plus the change that a
         finer quadrature rule makes.
         """
         device = variance.device if isinstance(variance, Tensor) else None
@@ -92,7 +93,12 @@ class Elementwise(Activation):
         return torch.maximum(*errors)
 
     def _derivative(self, z: Tensor) -> Tensor:
-        return torch.func.grad(lambda point: self(point).sum())(z)
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                f"torch.jit.trace cannot record the derivative of {self!r}, which autograd gives. Trace an NNGPKernel, "
+                "or use an activation with a closed form, such as 'gelu'."
+            )
+        return value_and_slope(self, z)[1]
 
     def _coefficients(self, function: _Function, std: Tensor, nodes_per_side: int = 128) -> Tensor:
         """``terms`` Hermite coefficients, then the norms of the even and the odd remainder, in the last dimension."""
@@ -116,17 +122,17 @@ class Elementwise(Activation):
         return total
 
     def _check_range(self, stds: Sequence[Tensor]) -> None:
-        if not stds:
+        if torch.jit.is_tracing():
             return
         variances = torch.cat([std.detach().flatten() for std in stds]).square().sort().values
         # The error is smooth in the variance, so a few order statistics stand for all rows and layers.
         variances = variances[torch.linspace(0, len(variances) - 1, 9, device=variances.device).round().long()]
         error, worst = self.error(variances).max(0)
         if error > self.tolerance:
-            warnings.warn(
+            remedy = "Standardise the inputs, lower the variances, or raise terms or tolerance."
+            if (closed_form := closed_form_of(self)) is not None:
+                remedy = f"Use the closed form, activation={closed_form.spelling}."
+            warn_numerical(
                 f"{self!r} is accurate only to about {float(error):.0e} at a pre-activation variance of about "
-                f"{float(variances[worst]):.0e}. Standardise the inputs, lower the variances, or raise terms or "
-                "tolerance.",
-                NumericalWarning,
-                stacklevel=2,
+                f"{float(variances[worst]):.0e}. {remedy}"
             )

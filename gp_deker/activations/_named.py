@@ -5,24 +5,19 @@ from collections.abc import Callable
 from torch import Tensor
 
 from .._component import resolve
-from . import GELU, Abs, Activation, Elementwise, Erf, Identity, LeakyReLU, ReLU, Sigmoid, Sin, Tanh
+from ._base import Activation
+from ._closed_forms import NAMED, closed_form_of
+from ._elementwise import Elementwise
 
 ActivationLike = str | Activation | Callable[[Tensor], Tensor]
 
-NAMED: dict[str, Callable[[], Activation]] = {
-    "relu": ReLU,
-    "leaky_relu": LeakyReLU,
-    "abs": Abs,
-    "identity": Identity,
-    "erf": Erf,
-    "gelu": GELU,
-    "sin": Sin,
-    "tanh": Tanh,
-    "sigmoid": Sigmoid,
-}
-
 
 def as_activation(activation: ActivationLike) -> Activation:
-    if callable(activation) and not isinstance(activation, Activation | type):
-        return Elementwise(activation)
-    return resolve("activation", activation, Activation, NAMED)
+    if not callable(activation) or isinstance(activation, Activation | type):
+        return resolve("activation", activation, Activation, NAMED)
+    series = Elementwise(activation)
+    if (closed_form := closed_form_of(series)) is None:
+        return series
+    # A state_dict of format 1 may describe the function as a series, and has to load all the same.
+    object.__setattr__(closed_form.activation, "_in_place_of", repr(series))
+    return closed_form.activation

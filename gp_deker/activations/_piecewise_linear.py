@@ -8,7 +8,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._recursions.pair import GaussianPair
+from .._numerics.pair import GaussianPair
 from ._base import Activation
 
 

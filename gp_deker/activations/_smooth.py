@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._recursions.pair import GaussianPair
+from .._numerics.pair import GaussianPair
 from ._base import Activation
 
 # tanh z ≈ Σ weight·erf(slope·z). The sum is itself an activation, so its kernel is positive semi-definite.
@@ -37,12 +37,12 @@ class _Smoothed:
 
     def __init__(self, pair: GaussianPair, noise1: Tensor | float, noise2: Tensor | float) -> None:
         precision1, precision2 = (pair.variance1 + noise1).rsqrt(), (pair.variance2 + noise2).rsqrt()
-        noise_share1, noise_share2 = noise1 * precision1.square(), noise2 * precision2.square()
+        noise_fraction1, noise_fraction2 = noise1 * precision1.square(), noise2 * precision2.square()
         self.precision = precision1 * precision2
         self.signal = (pair.std1 * precision1) * (pair.std2 * precision2)
         self.sine = self.signal * pair.correlation
-        noise_share = torch.addcmul(noise_share1, 1 - noise_share1, noise_share2)
-        self.cosine = (noise_share + self.signal.square() * pair.sine_squared).sqrt()
+        noise_fraction = torch.addcmul(noise_fraction1, 1 - noise_fraction1, noise_fraction2)
+        self.cosine = (noise_fraction + self.signal.square() * pair.sine_squared).sqrt()
 
     @property
     def arcsine(self) -> Tensor:

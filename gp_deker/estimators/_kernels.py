@@ -46,7 +46,9 @@ def relevances(kernel: Kernel, varies: NDArray[np.bool_]) -> Array:
     """Inverse lengthscales that sum to 1, with 0 for a constant or unused column."""
     columns = torch.arange(len(varies), device=kernel.raw_outputscale.device)
     total: Array = np.zeros(len(varies))
-    for part, seen in with_inputs(kernel, columns if kernel.active_dims is None else columns[kernel.active_dims]):
+    for part, seen in with_inputs(
+        kernel, columns if kernel.active_dims is None else columns.index_select(0, kernel.active_dims)
+    ):
         if part.has_lengthscale:
             np.add.at(total, seen.cpu().numpy(), part.lengthscale.detach().reciprocal().cpu().numpy().ravel())
     total = np.where(varies, total if total.any() else 1.0, 0.0)

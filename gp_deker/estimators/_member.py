@@ -2,7 +2,7 @@
 
 import warnings
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,18 +10,20 @@ from gpytorch.kernels import InducingPointKernel, ScaleKernel
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 
+from .._dependencies.lazy_kernels import lazy_matrix, unscaled
+from .._dependencies.settings import SolverOptions
 from .._fitting.optimize import Optimizer
 from .._fitting.search import Patience
 from .._flow import GradientFlow
+from .._posterior import CholeskyPosterior, InducingPosterior, IterativePosterior, LeftOut, Posterior, Spread
 from ..kernels import NTKernel
-from ..kernels._base import unscaled
 from ._model import TabularGP
-from ._posteriors import ExactPosterior, MatrixFreePosterior, Posterior, SparsePosterior
 from ._repeats import MergedRows
 from ._routes import Route, set_matrix_free
 from ._table import Array
 
-Spread = Literal["variance", "covariance"] | None
+# A fit can end with its noise at rounding level, and a table should still get its predictions.
+JITTER_TRIES = 8
 
 
 class Latent(NamedTuple):
@@ -29,6 +31,13 @@ class Latent(NamedTuple):
 
     mean: Array
     spread: Array | None
+
+
+class Noise(NamedTuple):
+    """The variances of the two parts of the noise. Without repeated rows all of it counts as shared."""
+
+    shared: float
+    scatter: float
 
 
 class Member:
@@ -49,7 +58,9 @@ class Member:
         patience = Patience(window=3, gain=min(len(subset) / 400, 2.5))
         iterations = len(optimizer.run(optimizer.starts()[: 1 + try_own_start], patience).history)
         if iterations >= max_iter:
-            message = f"The {type(unscaled(self.kernel)).__name__} was still improving after {max_iter} iterations."
+            message = (
+                f"The {type(unscaled(self.kernel).base).__name__} was still improving after {max_iter} iterations."
+            )
             warnings.warn(f"{message} Raise max_iter.", ConvergenceWarning, stacklevel=4)
         self.model.load_state_dict(model.state_dict())
         self.model.eval()
@@ -60,35 +71,41 @@ class Member:
         set_matrix_free(self.kernel, True if route == "matrix_free" else None)
         (x,), model, (shared, scatter) = self.model.train_inputs, self.model, self.noise
         noise = torch.tensor(shared + scatter / self._rows.counts, device=self._device)
-        data = self.kernel, x, model.train_targets - model.mean_module.constant, noise
-        if route == "sparse":
-            self._posterior = SparsePosterior(*data, inducing)
-            model.covar_module = InducingPointKernel(self.kernel, self._posterior.centers, model.likelihood).eval()
+        covariance = lazy_matrix(self.kernel, x, x).add_diagonal(noise)
+        residual = model.train_targets - model.mean_module.constant
+        if route == "exact":
+            self._posterior = CholeskyPosterior(covariance, residual, JITTER_TRIES)
+        elif route == "matrix_free":
+            self._posterior = IterativePosterior(covariance, residual)
         else:
-            self._posterior = (ExactPosterior if route == "exact" else MatrixFreePosterior)(*data)
+            self._posterior = sparse = InducingPosterior(covariance, residual, inducing)
+            model.covar_module = InducingPointKernel(self.kernel, x[sparse.pivots], model.likelihood).eval()
 
     @property
-    def noise(self) -> tuple[float, float]:
-        """The variances of u and e. Without repeats all the noise counts as u."""
+    def noise(self) -> Noise:
         likelihood = self.model.likelihood
-        return likelihood.noise.item(), likelihood.scatter.item() if self._rows.measures_scatter else 0.0
+        return Noise(likelihood.noise.item(), likelihood.scatter.item() if self._rows.measures_scatter else 0.0)
 
     @property
-    def centers(self) -> int:
-        """How many rows a test row is compared with."""
-        return len(self._posterior.centers)
+    def centers(self) -> torch.Tensor:
+        """The rows that a test row is compared with."""
+        kernel = self.model.covar_module
+        return kernel.inducing_points if isinstance(kernel, InducingPointKernel) else self.model.train_inputs[0]
 
-    @property
-    def left_out(self) -> list[Any]:
-        return [each.cpu().numpy() for each in self._posterior.left_out]
+    @torch.no_grad()
+    def left_out(self) -> LeftOut:
+        """On the CPU."""
+        return LeftOut(*(each.cpu() for each in self._posterior.left_out(SolverOptions.from_settings())))
 
     @torch.no_grad()
     def predict(self, rows: Array, spread: Spread, t: float | None) -> Latent:
         x = torch.tensor(rows, device=self._device)
         if t is None:
-            mean, variance, covariance = self._posterior.mean(x), self._posterior.variance, self._posterior.covariance
-            result = variance(x) if spread == "variance" else covariance(x) if spread else None
+            cross, prior = lazy_matrix(self.kernel, x, self.centers), lazy_matrix(self.kernel, x, x)
+            mean, result = self._posterior.predict(cross, prior, spread, SolverOptions.from_settings())
             mean += self.model.mean_module.constant
+            if result is not None:
+                (result if spread == "variance" else result.diagonal()).clamp_min_(0)
         else:
             latent = self._flow(x, t)
             mean, lazy = latent.mean, latent.lazy_covariance_matrix
@@ -98,7 +115,7 @@ class Member:
     @cached_property
     def _flow(self) -> GradientFlow:
         # The training whose mean ends at this GP's posterior mean.
-        return GradientFlow(self.model, "all" if isinstance(unscaled(self.kernel), NTKernel) else "readout")
+        return GradientFlow(self.model, "all" if isinstance(unscaled(self.kernel).base, NTKernel) else "readout")
 
     def __getstate__(self) -> dict[str, Any]:
         # What a user's own calls have cached in the model may hold autograd graphs.

@@ -16,7 +16,7 @@ from torch import Tensor
 from ._repeats import MergedRows
 from ._table import is_wide
 
-# The least noise, as a share of the targets' variance.
+# The least noise, as a fraction of the targets' variance.
 _NOISE_FLOOR = 1e-6
 
 

@@ -13,15 +13,16 @@ from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number
 from .._memory import require_memory
+from .._posterior import Spread
 from ..metrics import _half_width
 from ._ensemble import Ensemble
 from ._kernels import KernelLike, build_kernels
-from ._member import Member, Spread
+from ._member import Member
 from ._repeats import MergedRows
 from ._routes import Route, check_matrix_free, check_subset, choose_route
 from ._table import Array, Standardizer, is_wide, read_features, read_targets
 
-_STATE_FORMAT = 1
+_STATE_FORMAT = 2
 
 
 class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
@@ -44,7 +45,7 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
     :ivar route_: The route taken.
     :ivar weights_: Each kernel's weight.
     :ivar models_: Each kernel's ``ExactGP``, on standardised data.
-    :ivar relevances_: Each column's share of the inverse lengthscales, by name.
+    :ivar relevances_: Each column's fraction of the inverse lengthscales, by name.
     :ivar n_iter_: The most iterations that a kernel took.
 
     Example::
@@ -81,7 +82,8 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
         before = dict(vars(self))
         try:
             x = read_features(self, X, reset=True)
-            self._fit(x, read_targets(self, y, x))
+            with torch.inference_mode(False):
+                self._fit(x, read_targets(y, x))
         except BaseException:
             self.__dict__ = before
             raise
@@ -110,7 +112,7 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
             if self.route_ == "sparse":
                 raise ValueError("The sparse route has no training time. Fit with route='exact' or 'matrix_free'.")
         if return_cov:
-            needed = 8 * len(x) * ((2 * len(self.weights_) + 4) * len(x) + 4 * self._ensemble.members[0].centers)
+            needed = 8 * len(x) * ((2 * len(self.weights_) + 4) * len(x) + 4 * len(self._ensemble.members[0].centers))
             require_memory(needed, torch.device("cpu"), f"The covariance of {len(x)} rows", "Use return_std=True.")
 
         spread: Spread = "variance" if return_std else "covariance" if return_cov else None
@@ -123,7 +125,7 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
     def predict_interval(
         self, X: ArrayLike, level: float = 0.95, *, include_noise: bool = True, t: float | None = None
     ) -> tuple[Array, Array]:
-        """The lower and upper ends of central intervals that hold this share of the probability."""
+        """The lower and upper ends of central intervals that hold this fraction of the probability."""
         reach = _half_width(level)
         mean, std = self.predict(X, return_std=True, include_noise=include_noise, t=t)
         return mean - reach * std, mean + reach * std
@@ -140,6 +142,8 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
         """Joint draws at the rows of ``X``, as ``rows x n_samples``."""
         n_samples = check_count("n_samples", n_samples)
         mean, covariance = self.predict(X, return_cov=True, include_noise=include_noise, t=t)
+        what = f"{n_samples} samples at {len(mean)} rows"
+        require_memory(3 * mean.nbytes * n_samples, torch.device("cpu"), f"Drawing {what}", "Lower n_samples.")
         values, vectors = np.linalg.eigh(covariance)
         draws = check_random_state(random_state).standard_normal((len(mean), n_samples))
         return mean[:, None] + vectors * np.sqrt(values.clip(0)) @ draws

@@ -1,8 +1,8 @@
 """Rows with the same inputs, merged into one.
 
 Left apart, copies of a row predict each other, which drives the fitted noise to zero and makes leave-one-out residuals
-far too small. So the noise is split in two: ``y = f(x) + u(x) + e``. The part u is the same whenever x is, and e is
-the scatter among repeats.
+far too small. So the noise is split in two: ``y = f(x) + u(x) + e``. The *shared noise* u is the same whenever x
+is, and the *scatter* e differs among repeats.
 """
 
 import sys
@@ -37,14 +37,14 @@ class MergedRows:
 
     @property
     def measures_scatter(self) -> bool:
-        """Whether the repeats say anything about e. A few exact copies do not."""
+        """Whether the repeats say anything about the scatter. A few exact copies do not."""
         return self.repeats >= _ENOUGH_REPEATS or self.scatter > sys.float_info.epsilon
 
     def select(self, rows: NDArray[np.intp]) -> "MergedRows":
         return replace(self, x=self.x[rows], y=self.y[rows], counts=self.counts[rows])
 
-    def twins(self, x: Array) -> NDArray[np.intp]:
-        """For each new row, the training row whose u it shares, or -1."""
+    def matches(self, x: Array) -> NDArray[np.intp]:
+        """For each new row, the training row that it equals and whose shared noise it has, or -1."""
         if self.repeats < _ENOUGH_REPEATS:
             return np.full(len(x), -1)
         labels = np.unique(np.concatenate([self.x, x]), axis=0, return_inverse=True)[1]

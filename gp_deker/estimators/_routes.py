@@ -7,7 +7,9 @@ import torch
 from gpytorch.kernels import Kernel
 
 from .._component import list_choices
-from .._engine.operator import is_matrix_free
+from .._dependencies.lazy_kernels import evaluate, lazy_matrix
+from .._dependencies.settings import SolverOptions
+from .._engine.matrix_free import is_matrix_free
 from .._memory import require_memory, total_bytes
 from .._solvers.conjugate_gradients import preconditioner_rank
 from ..kernels._base import own_kernels
@@ -27,7 +29,8 @@ def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: i
     numbers = {
         "exact": (count + 2) * rows**2,
         "sparse": 1.5 * rows * inducing + (2 * count + 2) * inducing**2,
-        "matrix_free": rows * ((count + 2) * preconditioner_rank(rows, 1, device) + 1000),
+        "matrix_free": rows
+        * ((count + 2) * preconditioner_rank(rows, 1, device, SolverOptions.from_settings()) + 1000),
     }
     if route == "auto":
         affordable = 8 * numbers["exact"] <= total_bytes(device) / 3
@@ -49,7 +52,7 @@ def check_subset(kernels: Sequence[Kernel], rows: int, device: torch.device) -> 
 
 def check_matrix_free(kernel: Kernel, x: torch.Tensor) -> None:
     set_matrix_free(kernel, True)
-    if not is_matrix_free(kernel(x[:2]).evaluate_kernel()):
+    if not is_matrix_free(evaluate(lazy_matrix(kernel, x[:2], x[:2]))):
         raise ValueError(
             f"route='matrix_free' needs an NNGPKernel, NTKernel or DEKERKernel, or a sum with one; got a "
             f"{type(kernel.base_kernel).__name__}. Use route='sparse'."

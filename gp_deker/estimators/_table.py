@@ -8,16 +8,19 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_consistent_length, column_or_1d, validate_data
 
+from .._dependencies.threads import GLOBAL_STATE_LOCK
+
 Array = NDArray[np.float64]
 
 
 def read_features(estimator: BaseEstimator, table: Any, *, reset: bool) -> Array:
     """scikit-learn's validation, with the column added to its errors."""
     try:
-        _refuse_times(table)
-        x = validate_data(estimator, table, reset=reset, dtype=np.float64, ensure_all_finite=False)
+        with GLOBAL_STATE_LOCK:
+            _refuse_times(table)
+            x = validate_data(estimator, table, reset=reset, dtype=np.float64, ensure_all_finite=False)
     except (TypeError, ValueError) as error:
-        explanation = _first_text_column(table) if reset else _mismatch(estimator, table) or _first_text_column(table)
+        explanation = ("" if reset else _misplaced_columns(estimator, table)) or _first_text_column(table)
         if not explanation:
             raise
         raise (TypeError if _holds_objects(error) else ValueError)(f"{explanation}\n{error}") from error
@@ -26,10 +29,9 @@ def read_features(estimator: BaseEstimator, table: Any, *, reset: bool) -> Array
     return x
 
 
-def read_targets(estimator: BaseEstimator, targets: Any, x: Array) -> Array:
-    if targets is None:
-        raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
-    column = column_or_1d(targets, warn=True)
+def read_targets(targets: Any, x: Array) -> Array:
+    with GLOBAL_STATE_LOCK:
+        column = column_or_1d(targets, warn=True)
     try:
         y = column.astype(np.float64)
     except (TypeError, ValueError) as error:
@@ -106,17 +108,13 @@ def _first_text_column(table: Any) -> str:
     return ""
 
 
-def _mismatch(estimator: BaseEstimator, table: Any) -> str:
+def _misplaced_columns(estimator: BaseEstimator, table: Any) -> str:
+    """scikit-learn names missing and unknown columns itself, but not those in the wrong order or without names."""
     expected = list(getattr(estimator, "feature_names_in_", []))
-    if not expected:
-        return ""
     if not hasattr(table, "columns"):
-        return f"X must have the columns {expected}."
+        return f"X must have the columns {expected}." if expected else ""
     given = list(table.columns)
-    faults = {
-        "lacks": [name for name in expected if name not in given],
-        "has the unknown": [name for name in given if name not in expected],
-        "has in another place the": [name for name, wanted in zip(given, expected, strict=False) if name != wanted],
-    }
-    fault = next((f"{verb} column(s) {names}" for verb, names in faults.items() if names), "")
-    return fault and f"X {fault}. Pass the columns that fit saw, in their order: X[estimator.feature_names_in_]."
+    if given == expected or set(given) != set(expected):
+        return ""
+    moved = [name for name, wanted in zip(given, expected, strict=False) if name != wanted]
+    return f"X has in another place the column(s) {moved}. Pass them in fit's order: X[estimator.feature_names_in_]."

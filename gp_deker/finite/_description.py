@@ -4,10 +4,11 @@ import math
 from typing import TypeVar
 
 import torch
-from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .._checks import check_count, check_finite
+from .._checks import check_depth, check_finite
+from .._dependencies.lazy_kernels import unscaled
 
 Base = TypeVar("Base")
 
@@ -16,19 +17,17 @@ def unwrap(kernel: Kernel, expected: type[Base], expected_name: str) -> tuple[Ba
     """The kernel inside any ``ScaleKernel``, and the square root of their scale."""
     if isinstance(kernel, Kernel) and kernel.batch_shape:
         raise ValueError(f"kernel has batch_shape={tuple(kernel.batch_shape)}. Pass one member, such as kernel[0].")
-    output_std = 1.0
-    while isinstance(kernel, ScaleKernel):
-        kernel, output_std = kernel.base_kernel, output_std * kernel.outputscale.item() ** 0.5
-    if not isinstance(kernel, expected):
-        raise TypeError(f"kernel must be {expected_name}, bare or in a ScaleKernel; got a {type(kernel).__name__}.")
-    return kernel, output_std
+    base, scales = unscaled(kernel)
+    if not isinstance(base, expected):
+        raise TypeError(f"kernel must be {expected_name}, bare or in a ScaleKernel; got a {type(base).__name__}.")
+    return base, math.sqrt(math.prod(scale.outputscale.item() for scale in scales))
 
 
 def finite_depth(kernel_depth: int | float, name: str, override: int | None, unit: str) -> int:
     """The argument called ``name`` if it was given, or else the kernel's depth."""
     if override is None and kernel_depth == math.inf:
         raise ValueError(f"The kernel has depth=math.inf. Pass {name}=... to say how many {unit} stand in for it.")
-    return check_count(name, kernel_depth if override is None else override, minimum=0)
+    return check_depth(name, kernel_depth if override is None else override)
 
 
 def check_rows(name: str, x: Tensor) -> None:
@@ -56,7 +55,7 @@ class InputScaling(torch.nn.Module):
         self.register_buffer("lengthscale", base.lengthscale.detach().clone())
         self.register_buffer("active_dims", None if kernel.active_dims is None else kernel.active_dims.clone())
         self.in_features = in_features
-        self.out_features = in_features if kernel.active_dims is None else len(kernel.active_dims)
+        self.out_features = in_features if kernel.active_dims is None else kernel.active_dims.numel()
         if base.ard_num_dims not in (None, self.out_features):
             raise ValueError(f"The kernel has ard_num_dims={base.ard_num_dims}, not {self.out_features} features.")
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._checks import Train
+from .._memory import require_memory
 from ._description import check_rows
 from ._network import Network
 
@@ -16,7 +17,7 @@ def empirical_nngp(network: Network, x1: Tensor, x2: Tensor | None = None) -> Te
     """The output's covariance over draws of the last layer, with a skip connection averaged over the units."""
     covariance = empirical_ntk(network, x1, x2, train="readout")
     if network.residual and len(network.weights) > 1:
-        below1, below2 = (network._trace(x)[-2].pre_activation for x in (x1, x1 if x2 is None else x2))
+        below1, below2 = (network._trace(x).last_hidden for x in (x1, x1 if x2 is None else x2))
         covariance += (network.output_std * network.residual) ** 2 * below1 @ below2.mT / below1.size(-1)
     return covariance
 
@@ -37,7 +38,7 @@ def empirical_ntk(network: Network, x1: Tensor, x2: Tensor | None = None, *, tra
 def jacobian_factors(network: Network, x: Tensor, train: Train) -> JacobianFactors:
     def total_output(shifts: dict[int, Tensor]) -> tuple[Tensor, list[Tensor]]:
         trace = network._trace(x, shifts)
-        return network.output_std * trace[-1].pre_activation.sum(), [trace[layer].inputs for layer in shifts]
+        return network.output_std * trace.output.sum(), [trace.inputs[layer] for layer in shifts]
 
     trained = list(enumerate(network.weights))[network._trained_layers(train)]
     zeros = {layer: weight.new_zeros(len(x), len(weight)) for layer, weight in trained}
@@ -46,5 +47,8 @@ def jacobian_factors(network: Network, x: Tensor, train: Train) -> JacobianFacto
 
 
 def jacobian_product(left: JacobianFactors, right: JacobianFactors) -> Tensor:
+    (one, _), (two, _) = left[0], right[0]
+    what = f"A {len(one)} x {len(two)} tangent kernel"
+    require_memory(2 * len(left) * len(one) * len(two) * one.element_size(), one.device, what, "Pass fewer rows.")
     layers = zip(left, right, strict=True)
     return torch.stack([(out1 @ out2.mT) * (in1 @ in2.mT) for (out1, in1), (out2, in2) in layers]).sum(0)

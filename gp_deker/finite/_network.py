@@ -1,7 +1,7 @@
 """The network of finite width that a kernel describes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,15 +9,22 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._checks import Train, check_count, check_train
+from .._memory import require_memory
+from .._recursions.network import Architecture
+from .._recursions.network_layers import FinitePass
 from ..kernels._network import NetworkKernel
 from ._description import InputScaling, finite_depth, unwrap
 
 
-class LayerTrace(NamedTuple):
-    """A layer's scaled inputs, whose inner products are the covariance that it adds, and its pre-activation."""
+class Trace(NamedTuple):
+    """What a forward pass has computed."""
 
-    inputs: Tensor
-    pre_activation: Tensor
+    #: For each matrix of weights, the scaled inputs that it was applied to.
+    inputs: list[Tensor]
+    #: The units that the last layer reads, or the output if there is no hidden layer.
+    last_hidden: Tensor
+    #: ``... x 1``, before the kernel's output scale.
+    output: Tensor
 
 
 class Network(torch.nn.Module):
@@ -52,16 +59,24 @@ class Network(torch.nn.Module):
             variance.item() ** 0.5 for variance in (base.weight_variance, base.bias_variance, base.input_variance)
         )
 
-        features, biased = self.scaling.out_features, self.bias_std > 0
-        columns = [features + biased] + [width + features * (self.input_std > 0) + biased] * depth
-        self.weights = torch.nn.ParameterList(
-            torch.randn(rows, fan_in, generator=generator, dtype=base.dtype, device=base.device)
-            for rows, fan_in in zip([width] * depth + [1], columns, strict=True)
-        )
+        features = self.scaling.out_features
+        count = (max(0, depth - 1) * width + features + 1) * width if depth else features
+        what = f"A network of width {width} and depth {depth}"
+        require_memory(count * base.dtype.itemsize, base.device, what, "Lower the width or the depth.")
+
+        # A pass over no rows shows each matrix's number of columns.
+        self.weights = torch.nn.ParameterList()
+
+        def draw_weights(inputs: Tensor) -> Tensor:
+            shape = (1 if len(self.weights) == depth else width, inputs.size(-1))
+            self.weights.append(torch.randn(shape, generator=generator, dtype=base.dtype, device=base.device))
+            return inputs.new_empty(0, shape[0])
+
+        self._run_layers(self.scaling.lengthscale.new_empty(0, self.scaling.in_features), depth, draw_weights)
 
     def forward(self, x: Tensor) -> Tensor:
         """The outputs for ``... x D`` inputs, with shape ``...``."""
-        return self.output_std * self._trace(x)[-1].pre_activation.squeeze(-1)
+        return self.output_std * self._trace(x).output.squeeze(-1)
 
     def _trained_layers(self, train: Train) -> slice:
         return slice(0 if check_train(train) == "all" else -1, None)
@@ -70,22 +85,24 @@ class Network(torch.nn.Module):
         """The parameters that a mode of training moves, by name."""
         return dict(list(self.named_parameters())[self._trained_layers(train)])
 
-    def _trace(self, x: Tensor, shifts: Mapping[int, Tensor] | None = None) -> list[LayerTrace]:
-        """Every layer's values. ``shifts`` are added to those layers' pre-activations, to differentiate in them."""
-        x = self.scaling(x) / math.sqrt(self.scaling.out_features)
-        bias = [torch.full_like(x[..., :1], self.bias_std)] if self.bias_std else []
-        injected = [self.input_std * x] if self.input_std else []
-        trace: list[LayerTrace] = []
-        for layer, weight in enumerate(self.weights):
-            skip: Tensor | float = 0.0
-            if trace:
-                below = trace[-1].pre_activation
-                parts = [self.weight_std / math.sqrt(below.size(-1)) * self.activation(below), *injected]
-                skip = self.residual * below[..., : len(weight)] if self.residual else 0.0
-            else:
-                parts = [self.weight_std * x]
-            inputs = torch.cat([*parts, *bias], dim=-1)
-            if shifts and layer in shifts:
-                skip = skip + shifts[layer]
-            trace.append(LayerTrace(inputs, inputs @ weight.mT + skip))
-        return trace
+    def _trace(self, x: Tensor, shifts: Mapping[int, Tensor] | None = None) -> Trace:
+        """:param shifts: Added to the outputs of the matrices with these numbers, to differentiate in those outputs."""
+        seen: list[Tensor] = []
+
+        def apply_weights(inputs: Tensor) -> Tensor:
+            layer = len(seen)
+            seen.append(inputs)
+            outputs = inputs @ self.weights[layer].mT
+            return outputs + shifts[layer] if shifts and layer in shifts else outputs
+
+        return Trace(seen, *self._run_layers(x, len(self.weights) - 1, apply_weights))
+
+    def _run_layers(self, x: Tensor, depth: int, apply_weights: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The last layer's input and output."""
+        stds = {"weight_variance": self.weight_std, "bias_variance": self.bias_std, "input_variance": self.input_std}
+        network = FinitePass(self.scaling(x) / math.sqrt(self.scaling.out_features), stds, apply_weights)
+        architecture = Architecture(self.activation, depth, self.residual, self.bias_std > 0, self.input_std > 0)
+        below = units = architecture.input.finite(network)
+        for layer in architecture.layers():
+            below, units = units, layer.finite(units, network)
+        return below, units

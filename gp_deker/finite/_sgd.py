@@ -7,6 +7,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._checks import check_count, check_finite, is_finite
+from .._memory import require_memory
 from ..kernels import DEKERKernel
 from ._description import InputScaling, check_rows, finite_depth, unwrap
 
@@ -40,6 +41,9 @@ def sgd_features(
         x = torch.cat([x, base.bias_variance.sqrt().expand(len(x), 1)], dim=-1)
     data_size = check_count("data_size", data_size)
     feature_size = check_count("feature_size", feature_size, minimum=x.size(-1))
+    numbers = 2 * data_size * (feature_size if steps else x.size(-1)) + 4 * len(x) * (data_size + feature_size)
+    what = f"SGD with data_size={data_size} and feature_size={feature_size} on {len(x)} rows"
+    require_memory(numbers * x.element_size(), x.device, what, "Lower either size.")
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=x.dtype, device=x.device)
@@ -70,6 +74,8 @@ def sgd_gram(
 ) -> Tensor:
     """The Gram matrix of :func:`sgd_features`."""
     features = sgd_features(kernel, x, data_size, feature_size, steps=steps, generator=generator)
+    what = f"The Gram matrix of {len(x)} rows"
+    require_memory(len(x) ** 2 * features.element_size(), features.device, what, "Use sgd_features, or fewer rows.")
     return features @ features.mT
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from tqdm.auto import trange
 
 from .._checks import Train, check_count, check_number, is_finite
+from .._memory import require_memory
 from ._description import check_data, check_rows
 from ._network import Network
 
@@ -40,7 +41,7 @@ def _descend(
 ) -> Iterator[int]:
     for start, pause in zip([0, *pauses], pauses, strict=False):
         for _ in range(start, pause):
-            with torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad():
                 gradients = torch.autograd.grad((network(x) - y).square().mean() / 2, weights)
             with torch.no_grad():
                 for weight, gradient in zip(weights, gradients, strict=True):
@@ -53,6 +54,7 @@ def _descend(
         yield pause
 
 
+@torch.inference_mode(False)
 def train_ensemble(
     kernel: Kernel,
     x: Tensor,
@@ -77,7 +79,10 @@ def train_ensemble(
     check_data(x, y)
     check_rows("x_test", x_test)
     outputs = []
-    for _ in trange(check_count("members", members), desc="ensemble", disable=not progress):
+    members = check_count("members", members)
+    needed = 2 * len(steps) * members * len(x_test) * x_test.element_size()
+    require_memory(needed, x_test.device, f"An ensemble of {members} members", "Lower members.")
+    for _ in trange(members, desc="ensemble", disable=not progress):
         network = Network(kernel, x.size(-1), width, depth=depth, generator=generator)
         descent = gradient_descent(network, x, y, steps, learning_rate=learning_rate, train=train)
         with torch.no_grad():

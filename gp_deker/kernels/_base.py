@@ -8,22 +8,27 @@ from typing import Any, get_args
 
 import torch
 from gpytorch import settings
-from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
 from linear_operator.utils.errors import NanError
 from torch import Tensor
 
-from .._checks import check_finite, is_finite
+from .._autograd import full_precision, refuse_forward_mode
+from .._checks import check_depth, is_finite
 from .._component import list_choices
 from .._engine import dense
-from .._engine.operator import MatrixFreeOperator
+from .._engine.matrix_free import MatrixFreeOperator
 from .._engine.policy import Evaluation, choose_runner, is_too_large_to_store
+from .._memory import require_memory
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point
-from .._recursions.layered import LayeredRecursion
+from .._recursions.recursion import Recursion, Rows
 from ._deferred_error import DeferredError
+from ._input_checks import active_columns, check_inputs, warn_if_uncentred
 from ._parameters import ParameterizedKernel
 from ._prediction import ExactPredictionStrategy
 
+# About this many numbers are kept for each row in each layer.
+_NUMBERS_FOR_A_ROW = 4
 #: How far inside a contraction bound the default constraints stay, as a fraction that float32 can resolve.
 SOLVABLE_MARGIN = 1e-4
 
@@ -32,12 +37,12 @@ class UnsolvableError(NanError, ValueError):
     """The hyperparameters have no fixed point. BoTorch's fits survive a ``NanError`` and try elsewhere."""
 
 
-def check_depth(depth: Any) -> int | float:
-    if isinstance(depth, Real) and not isinstance(depth, bool) and float(depth) >= 0:
-        if float(depth) == math.inf:
+def check_kernel_depth(depth: Any) -> int | float:
+    if isinstance(depth, Real) and not isinstance(depth, bool) and not depth < 0:
+        if depth == math.inf:
             return math.inf
-        if float(depth).is_integer():
-            return int(float(depth))
+        if depth % 1 == 0:
+            return check_depth("depth", math.floor(depth))
     raise ValueError(f"depth must be a non-negative integer (0, 1, 2, ...) or math.inf; got depth={depth!r}.")
 
 
@@ -78,7 +83,7 @@ class RecursiveKernel(ParameterizedKernel):
             raise ValueError(f"Unknown matrix_free={value!r}. Choose from True, False or None, which goes by size.")
         self._matrix_free = value
 
-    def _recursion(self, **params: Any) -> LayeredRecursion:
+    def _recursion(self) -> Recursion:
         raise NotImplementedError
 
     def _check_solvable(self, hyperparameters: Mapping[str, Tensor]) -> None:
@@ -88,14 +93,14 @@ class RecursiveKernel(ParameterizedKernel):
     def __call__(self, x1: Tensor, x2: Tensor | None = None, *args: Any, **params: Any) -> Tensor | LinearOperator:
         # `forward` checks all this too, since wrappers skip `__call__`. Here the error comes at the user's own line.
         if settings.lazily_evaluate_kernels.on():
-            self._check_inputs(*self._active_columns(x1, x2))
+            check_inputs(*self._active_columns(x1, x2), self.ard_num_dims)
         return super().__call__(x1, x2, *args, **params)
 
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Tensor | LinearOperator:
         try:
-            return self._evaluate(self._recursion(**params), x1, x2, diag, last_dim_is_batch)
+            return self._evaluate(x1, x2, diag, last_dim_is_batch)
         except Exception as error:
             if diag or settings.lazily_evaluate_kernels.on():
                 raise
@@ -103,8 +108,11 @@ class RecursiveKernel(ParameterizedKernel):
             anchor = x1.new_zeros(*batch_shape, *([x1.size(-1)] if last_dim_is_batch else []), 1, 1)
             return DeferredError(anchor, x1.size(-2), x2.size(-2), error)
 
-    def prediction_strategy(self, *args: Any, **kwargs: Any) -> ExactPredictionStrategy:
-        return ExactPredictionStrategy(*args, **kwargs)
+    def prediction_strategy(
+        self, train_inputs: Any, train_prior_dist: MultivariateNormal, train_labels: Tensor, likelihood: Any
+    ) -> ExactPredictionStrategy:
+        warn_if_uncentred(train_prior_dist.lazy_covariance_matrix.x1, self.lengthscale)
+        return ExactPredictionStrategy(train_inputs, train_prior_dist, train_labels, likelihood)
 
     def inspect_fixed_point(self, x1: Tensor, x2: Tensor | None = None) -> FixedPointReport:
         """Solve for ``kernel(x1, x2)`` at infinite depth and report how that went.
@@ -113,15 +121,13 @@ class RecursiveKernel(ParameterizedKernel):
         """
         if self.depth != math.inf:
             raise ValueError(f"A kernel with depth={self.depth} solves for no fixed point. Use depth=math.inf.")
-        with torch.no_grad():
+        with torch.no_grad(), full_precision(self.raw_lengthscale.device):
             x1, x2, hyperparameters = self._prepare(*self._active_columns(x1, x2))
             if not (x1.numel() and x2.numel()):
                 raise ValueError("There is no solve to inspect without rows. Pass at least one in x1 and in x2.")
             return inspect_fixed_point(self._recursion(), x1, x2, hyperparameters)
 
-    def _evaluate(
-        self, recursion: LayeredRecursion, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool
-    ) -> Tensor | LinearOperator:
+    def _evaluate(self, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool) -> Tensor | LinearOperator:
         x1, x2, hyperparameters = self._prepare(x1, x2)
         if diag and x1.size(-2) != x2.size(-2):
             raise ValueError(
@@ -135,10 +141,13 @@ class RecursiveKernel(ParameterizedKernel):
             scaled = x1 / hyperparameters["lengthscale"]
             return (scaled * x2).sum(-1) if diag else scaled @ x2.mT
 
-        left = recursion.rows(x1, hyperparameters)
-        right = left if _interchangeable(x1, x2) else recursion.rows(x2, hyperparameters)
+        recursion, is_gram = self._recursion(), _interchangeable(x1, x2)
+        if is_gram and self.training and not (diag or torch.jit.is_tracing()):
+            warn_if_uncentred(x1, hyperparameters["lengthscale"])
+        left = self._rows(recursion, x1, hyperparameters)
+        right = left if is_gram else self._rows(recursion, x2, hyperparameters)
         runner = functools.partial(choose_runner, self.evaluation)
-        if diag or torch.jit.is_tracing() or not self._is_matrix_free(left[0][0], right[0][0]):
+        if diag or torch.jit.is_tracing() or not self._is_matrix_free(left.embedding.norm, right.embedding.norm):
             result = (dense.paired if diag else dense.matrix)(recursion, left, right, runner)
             bounds = [result]
         else:
@@ -156,6 +165,19 @@ class RecursiveKernel(ParameterizedKernel):
             )
         return result
 
+    def _rows(self, recursion: Recursion, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> Rows:
+        if not torch.jit.is_tracing():
+            rows = x.shape[:-1].numel()
+            needed = rows * len(recursion.layers) * _NUMBERS_FOR_A_ROW * x.element_size()
+            require_memory(needed, x.device, f"depth={self.depth} on {rows} rows", "Lower the depth.")
+        elif self.depth == math.inf:
+            raise RuntimeError(
+                "torch.jit.trace cannot record a kernel with depth=math.inf, whose number of iterations depends on "
+                "the inputs. Use a finite depth."
+            )
+        with full_precision(x.device):
+            return recursion.rows(x, hyperparameters)
+
     def _is_matrix_free(self, left: Tensor, right: Tensor) -> bool:
         if self.matrix_free is not None:
             return self.matrix_free
@@ -164,54 +186,25 @@ class RecursiveKernel(ParameterizedKernel):
 
     def _prepare(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Checked inputs and hyperparameters, all in the widest of their dtypes."""
-        self._check_inputs(x1, x2)
+        check_inputs(x1, x2, self.ard_num_dims)
         dtype = torch.promote_types(torch.promote_types(x1.dtype, x2.dtype), self.raw_lengthscale.dtype)
         if dtype not in (torch.float32, torch.float64):
             raise TypeError(f"The kernel cannot compute in {dtype}. Use real float32 or float64 data and parameters.")
         hyperparameters = {name: getattr(self, name).to(dtype) for name in self._learnable}
+        refuse_forward_mode(x1, x2, *hyperparameters.values())
         if self.depth == math.inf:
             self._check_solvable(hyperparameters)
         # Loading Monte Carlo samples batches only the hyperparameters that have priors.
-        if any(value.shape[:-2] != self._batch_shape for value in hyperparameters.values()):
-            hyperparameters = {name: each.expand(*self._batch_shape, 1, -1) for name, each in hyperparameters.items()}
+        batch_shapes = {self._batch_shape, *(tuple(map(int, each.shape[:-2])) for each in hyperparameters.values())}
+        if len(batch_shapes) > 1:
+            batch_shape = torch.broadcast_shapes(*batch_shapes)
+            hyperparameters = {name: each.expand(*batch_shape, 1, -1) for name, each in hyperparameters.items()}
         first = x1.to(dtype)
         return first, first if x2 is x1 else x2.to(dtype), hyperparameters
 
     def _active_columns(self, x1: Tensor, x2: Tensor | None) -> tuple[Tensor, Tensor]:
-        def select(name: str, x: Tensor) -> Tensor:
-            if not isinstance(x, Tensor):
-                raise TypeError(f"{name} must be a tensor; got {type(x).__name__}. Convert it with torch.as_tensor.")
-            if self.active_dims is not None:
-                if self.active_dims.max() >= x.size(-1):
-                    raise ValueError(
-                        f"active_dims={self.active_dims.tolist()} needs more features than the {x.size(-1)} of "
-                        f"{name}. Pass all columns; the kernel selects its own."
-                    )
-                x = x.index_select(-1, self.active_dims)
-            return x.unsqueeze(-1) if x.dim() == 1 else x
-
-        first = select("x1", x1)
-        return first, first if x2 is None else select("x2", x2)
-
-    def _check_inputs(self, x1: Tensor, x2: Tensor) -> None:
-        if torch.jit.is_tracing():
-            return
-        features = x1.size(-1)
-        if features != x2.size(-1) or features == 0:
-            raise ValueError(f"x1 has {features} features and x2 has {x2.size(-1)}. Pass the same columns in both.")
-        if self.ard_num_dims not in (None, features):
-            raise ValueError(
-                f"The kernel has ard_num_dims={self.ard_num_dims}, but its inputs have {features} features. Build it "
-                f"with ard_num_dims={features}, or select columns with active_dims."
-            )
-        check_finite("x1", x1)
-        if x2 is not x1:
-            check_finite("x2", x2)
-
-
-def unscaled(kernel: Kernel) -> Kernel:
-    """The kernel inside any number of ``ScaleKernel``s."""
-    return unscaled(kernel.base_kernel) if isinstance(kernel, ScaleKernel) else kernel
+        first = active_columns("x1", x1, self.active_dims)
+        return first, first if x2 is None else active_columns("x2", x2, self.active_dims)
 
 
 def own_kernels(module: torch.nn.Module) -> list[RecursiveKernel]:

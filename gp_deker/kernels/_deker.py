@@ -10,9 +10,10 @@ from torch import Tensor
 from .. import data_maps, families
 from .._component import resolve
 from .._engine.policy import Evaluation
-from .._recursions.deker import DEKERRecursion
+from .._recursions.deker import deker_recursion
+from .._recursions.recursion import Recursion
 from ..activations import Activation
-from ._base import SOLVABLE_MARGIN, RecursiveKernel, UnsolvableError, check_depth
+from ._base import SOLVABLE_MARGIN, RecursiveKernel, UnsolvableError, check_kernel_depth
 from ._hyperparameter import Hyperparameter, Value
 
 
@@ -79,7 +80,7 @@ class DEKERKernel(RecursiveKernel):
     ) -> None:
         if isinstance(family, Activation):
             family = families.CanonicalLink(family)
-        self._depth = check_depth(depth)
+        self._depth = check_kernel_depth(depth)
         self._family = resolve("family", family, families.Family, families._NAMED)
         self._data_map = resolve("data_map", data_map, data_maps.DataMap, data_maps._NAMED)
         self._min_regularization = self._family.min_regularization
@@ -126,8 +127,8 @@ class DEKERKernel(RecursiveKernel):
         """The map from inputs to data."""
         return self._data_map
 
-    def _recursion(self, **params: Any) -> DEKERRecursion:
-        return DEKERRecursion(self.family, self.data_map, self.depth, "bias_variance" in self._learnable)
+    def _recursion(self) -> Recursion:
+        return deker_recursion(self.family, self.data_map, self.depth, "bias_variance" in self._learnable)
 
     def _structure(self) -> dict[str, str]:
         return {
@@ -136,6 +137,9 @@ class DEKERKernel(RecursiveKernel):
             "family": repr(self.family),
             "data_map": repr(self.data_map),
         }
+
+    def _activations(self) -> list[Activation]:
+        return [self.family.activation] if isinstance(self.family, families.CanonicalLink) else []
 
     def _range_note(self, name: str) -> str:
         if name != "regularization" or self.depth != math.inf:

@@ -9,7 +9,13 @@ from gpytorch.kernels import Kernel
 from gpytorch.priors import Prior
 from torch import Tensor
 
+from .._dependencies.private_names import is_loading_samples
+
 Value = float | Tensor
+
+
+class OutOfBoundsError(ValueError, RuntimeError):
+    """GPyTorch raises a ``RuntimeError`` with the same wording, on which BoTorch draws again from a prior."""
 
 
 class Hyperparameter:
@@ -50,27 +56,27 @@ class Hyperparameter:
                     f"non-zero starting value for {self.name}."
                 )
             return
-        # GPyTorch loads a batch of Monte Carlo samples by switching strict shapes off.
-        if kernel._strict_init:
+        if not is_loading_samples(kernel):
             exact = self._shaped(exact, raw.shape)
         constraint = self._constraint(kernel)
         if not self._admits(constraint, exact.to(raw)):
             remedy = f" To remove the term, build the kernel with {self.name}=0." if self.removable else ""
             allowed = "finite" if self.signed else "finite and positive"
-            raise ValueError(
-                f"{self.name} must be {allowed}{f', within {constraint}' if constraint else ''}; got "
+            raise OutOfBoundsError(
+                f"The value is out of bounds of its current constraints: {self.name} must be "
+                f"{allowed}{f', within {constraint}' if constraint else ''}; got "
                 f"{self.name}={value}.{kernel._range_note(self.name)}{'' if exact.all() else remedy}"
             )
         new_raw = exact if constraint is None else _invert(constraint, exact.to(raw))
         kernel.initialize(**{self.raw_name: new_raw.to(raw)})
         rounded = new_raw.detach().to("cpu", raw.dtype, copy=True)
-        kernel._exact_values[self.name] = (exact.detach().to("cpu", copy=True), rounded)
+        kernel._exact_values[self.name] = (exact.detach().clone(), rounded)
 
     def register(
         self, kernel: Kernel, value: Value | None, default: float, constraint: Interval | None, prior: Prior | None
     ) -> None:
         """Create the parameter and set its starting value: ``value``, or else the constraint's, or ``default``."""
-        if self.raw_name not in kernel._parameters:
+        if not hasattr(kernel, self.raw_name):
             kernel.register_parameter(self.raw_name, torch.nn.Parameter(torch.zeros(*kernel.batch_shape, 1, 1)))
         if constraint is None and not self.signed:
             constraint = Positive()
@@ -112,7 +118,10 @@ class Hyperparameter:
 
     def _as_tensor(self, value: Any) -> Tensor:
         try:
-            return torch.as_tensor(value, dtype=torch.float64)
+            # On the CPU, since some devices have no float64.
+            return torch.as_tensor(
+                value.cpu() if isinstance(value, Tensor) else value, dtype=torch.float64, device="cpu"
+            )
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"{self.name} must be a number or a tensor; got {self.name}={value!r}.") from None
 

@@ -1,30 +1,37 @@
 """The two kernels of an infinitely wide, fully connected network."""
 
+import copy
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from .._checks import check_number
+from .._checks import Train, check_number
 from .._engine.policy import Evaluation
-from .._recursions.network import NetworkRecursion, Output
+from .._recursions.network import Architecture
+from .._recursions.recursion import Recursion
 from ..activations import Activation
 from ..activations._named import ActivationLike, as_activation
-from ._base import SOLVABLE_MARGIN, RecursiveKernel, UnsolvableError, check_depth
+from ._base import SOLVABLE_MARGIN, RecursiveKernel, UnsolvableError, check_kernel_depth
 from ._hyperparameter import Hyperparameter, Value
 from ._starting_values import critical_weight_variance, default_bias_variance
 
 
 class NetworkKernel(RecursiveKernel):
-    """What :class:`NNGPKernel` and :class:`NTKernel` share: the description of the network."""
+    """What :class:`NNGPKernel` and :class:`NTKernel` share: the description of the network.
+
+    It is a :class:`~gp_deker.kernels._training.TrainableKernel`.
+    """
 
     weight_variance = Hyperparameter()
     bias_variance = Hyperparameter(removable=True)
     input_variance = Hyperparameter(removable=True)
 
-    _output: Output
+    _name: ClassVar[str]
+    # The layers whose tangent kernel this is, or None for the NNGP.
+    _train: Train | None
 
     def __init__(
         self,
@@ -43,7 +50,7 @@ class NetworkKernel(RecursiveKernel):
         matrix_free: bool | None = None,
         **priors_and_constraints: Any,
     ) -> None:
-        depth, activation = check_depth(depth), as_activation(activation)
+        depth, activation = check_kernel_depth(depth), as_activation(activation)
         residual = check_number("residual", residual, allow_zero=True)
         self._depth, self._activation, self._residual = depth, activation, residual
         self.evaluation, self.matrix_free = evaluation, matrix_free
@@ -81,15 +88,28 @@ class NetworkKernel(RecursiveKernel):
         """The weight of the skip connection around each layer."""
         return self._residual
 
-    def _recursion(self, **params: Any) -> NetworkRecursion:
-        # Gradient flow needs the other kernels of the same network.
-        output = params.get("_network_output", self._output)
+    def _recursion(self) -> Recursion:
         biased, injected = "bias_variance" in self._learnable, "input_variance" in self._learnable
-        return NetworkRecursion(self.activation, self.depth, self.residual, biased, injected, output)
+        return Architecture(self.activation, self.depth, self.residual, biased, injected, self._train).recursion()
+
+    def _prior_kernel(self) -> Self:
+        return self._of_same_network(None)
+
+    def _tangent_kernel(self, train: Train) -> Self | None:
+        # The last layer's weights account for the whole prior, unless a skip connection passes them by.
+        return None if train == "readout" and not self.residual else self._of_same_network(train)
+
+    def _of_same_network(self, train: Train | None) -> Self:
+        other = copy.copy(self)
+        other.__dict__ = {**vars(self), "_train": train}
+        return other
+
+    def _activations(self) -> list[Activation]:
+        return [self.activation]
 
     def _structure(self) -> dict[str, str]:
         return {
-            "kernel": self._output.upper(),
+            "kernel": self._name,
             "depth": str(self.depth),
             "activation": repr(self.activation),
             "residual": str(self.residual),
@@ -133,6 +153,7 @@ class NNGPKernel(NetworkKernel):
     :param depth: The number of hidden layers. 0 is a linear model, and ``math.inf`` solves for the fixed point.
     :param activation: φ: ``"relu"``, ``"leaky_relu"``, ``"abs"``, ``"identity"``, ``"erf"``, ``"gelu"``, ``"sin"``,
         ``"tanh"``, ``"sigmoid"``, an object from :mod:`gp_deker.activations`, or an elementwise torch function.
+        A function that equals one of the named ones gets its closed form.
     :param residual: a, the fixed weight of a skip connection around each layer.
     :param weight_variance: The start of w. By default the network starts at the edge of chaos for its depth.
     :param bias_variance: The start of b. 0 removes the bias.
@@ -150,7 +171,7 @@ class NNGPKernel(NetworkKernel):
         covar_module = ScaleKernel(NNGPKernel(depth=3, ard_num_dims=8))
     """
 
-    _output: Output = "nngp"
+    _name, _train = "NNGP", None
 
 
 class NTKernel(NetworkKernel):
@@ -168,4 +189,4 @@ class NTKernel(NetworkKernel):
         covar_module = ScaleKernel(NTKernel(depth=3, activation="gelu"))
     """
 
-    _output: Output = "ntk"
+    _name, _train = "NTK", "all"

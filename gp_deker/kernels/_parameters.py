@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import difflib
 import inspect
 import json
+import math
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, Self
 
 import torch
@@ -15,9 +18,13 @@ from torch import Tensor
 
 from .._checks import check_count
 from .._component import list_choices
+from .._memory import require_memory
+from ..activations import Activation
 from ._hyperparameter import Hyperparameter, Value
 
 _STATE_FORMAT = 1
+# Other libraries' names that are too unlike ours to be taken for a misspelling.
+_FOREIGN_NAMES = {"W_std": "weight_variance", "b_std": "bias_variance"}
 
 
 class ParameterizedKernel(Kernel):
@@ -45,12 +52,15 @@ class ParameterizedKernel(Kernel):
         self._check_options(options, values)
         if ard_num_dims is not None:
             ard_num_dims = check_count("ard_num_dims", ard_num_dims)
-            if active_dims is not None and len(active_dims) != ard_num_dims:
+            if active_dims is not None and (active := torch.as_tensor(active_dims).numel()) != ard_num_dims:
                 raise ValueError(
                     f"ard_num_dims={ard_num_dims} does not match active_dims={active_dims}. A kernel has one "
-                    f"lengthscale for each active column: use ard_num_dims={len(active_dims)}."
+                    f"lengthscale for each active column: use ard_num_dims={active}."
                 )
         batch_shape = torch.Size(batch_shape or ())
+        lengthscales = math.prod(batch_shape) * (ard_num_dims or 1)
+        remedy = "Lower ard_num_dims or batch_shape."
+        require_memory(32 * lengthscales, torch.device("cpu"), f"A kernel with {lengthscales} lengthscales", remedy)
         super().__init__(ard_num_dims=ard_num_dims, batch_shape=batch_shape, active_dims=active_dims)
 
         # Each value as it was set, beside the raw value that it was rounded to.
@@ -91,9 +101,29 @@ class ParameterizedKernel(Kernel):
         """The constructor arguments that saved hyperparameters are meaningless without."""
         raise NotImplementedError
 
+    def _activations(self) -> list[Activation]:
+        """Those that :meth:`_structure` describes."""
+        return []
+
     def _range_note(self, name: str) -> str:
         """Why the hyperparameter has the bounds it has, for error messages."""
         return ""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A module takes any new attribute, so a misspelt hyperparameter would be ignored. A subclass may have its own.
+        is_value = isinstance(value, Real | Tensor) and not isinstance(value, torch.nn.Parameter)
+        is_own_class = type(self).__module__.startswith(__package__)
+        if is_value and is_own_class and not name.startswith("_") and not hasattr(self, name):
+            self._refuse_misspelling(name)
+        super().__setattr__(name, value)
+
+    def _refuse_misspelling(self, name: str) -> None:
+        declared = [each for each in dir(type(self)) if isinstance(getattr(type(self), each), Hyperparameter)]
+        # A name such as `initial_lengthscale` is a note about the hyperparameter, and no attempt to set it.
+        if any(f"_{each}_" in f"_{name}_" for each in declared):
+            return
+        for meant in difflib.get_close_matches(_FOREIGN_NAMES.get(name, name).lower(), declared, n=1, cutoff=0.7):
+            raise AttributeError(f"{type(self).__name__} has no hyperparameter {name!r}. Did you mean {meant!r}?")
 
     def _set_lengthscale(self, value: Value) -> None:
         self.lengthscale = value
@@ -114,7 +144,7 @@ class ParameterizedKernel(Kernel):
         (value, rounded), raw = self._exact_values[name], getattr(self, f"raw_{name}")
         if not raw.dtype == rounded.dtype == torch.float32 or raw.is_meta or not torch.equal(raw.cpu(), rounded):
             return False
-        return torch.allclose(getattr(self, name).to(value), value, rtol=1e-5, atol=0)
+        return torch.allclose(getattr(self, name).cpu().double(), value, rtol=1e-5, atol=0)
 
     def __getitem__(self, index: Any) -> Self:
         return self._rebatched(lambda kernel: Kernel.__getitem__(kernel, index)) if self.batch_shape else self
@@ -125,8 +155,8 @@ class ParameterizedKernel(Kernel):
 
     def _rebatched(self, change: Callable[[Self], Self]) -> Self:
         # GPyTorch would treat `active_dims` as a batched buffer, and leave parameters sharing memory.
-        stand_in = copy.copy(self)
-        stand_in.__dict__ = {**self.__dict__, "_buffers": {**self._buffers, "active_dims": None}}
+        stand_in = copy.deepcopy(self)
+        stand_in.active_dims = None
         result = change(stand_in)
         result.active_dims = None if self.active_dims is None else self.active_dims.clone()
         for parameter in result.parameters(recurse=False):
@@ -150,6 +180,9 @@ class ParameterizedKernel(Kernel):
             saved = json.loads(bytes(state_dict[key].to(torch.uint8).tolist()))
             if saved["format"] > _STATE_FORMAT:
                 raise RuntimeError(f"{key!r} has format {saved['format']}, from a newer gp_deker. Upgrade to load it.")
+            for activation in self._activations():
+                if (series := activation._in_place_of) is not None:
+                    saved["structure"] = {k: v.replace(series, repr(activation)) for k, v in saved["structure"].items()}
             if saved["structure"] != self._structure():
                 theirs = ", ".join(f"{name}={value}" for name, value in saved["structure"].items())
                 raise RuntimeError(

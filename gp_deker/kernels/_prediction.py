@@ -1,115 +1,138 @@
-"""Predictions that stay exact at any size, and say when the precision does not suffice."""
+"""GPyTorch's prediction on our posterior, which is exact at any size."""
 
-import contextlib
-import functools
 import math
-import warnings
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
-from linear_operator import LinearOperator, to_dense
-from linear_operator.utils.warnings import NumericalWarning
+from linear_operator import LinearOperator, to_linear_operator
+from linear_operator.operators import DenseLinearOperator, ZeroLinearOperator
 from torch import Tensor
 
 from .._checks import rounding_remedy
-from .._engine.operator import is_matrix_free
-from .._engine.policy import CHOLESKY_SIZE
-from .._first_order import first_order
-from .._solvers.conjugate_gradients import ConjugateGradients, is_iterative
-from .._solvers.lazy_covariance import LazyCovariance, Moments, chunk_size
+from .._dependencies.lazy_kernels import diagonal, evaluate
+from .._dependencies.settings import SolverOptions
+from .._engine.matrix_free import is_matrix_free
+from .._models import missing_targets
+from .._posterior import CholeskyPosterior, IterativePosterior, Posterior, Spread, chunks
+from .._solvers.conjugate_gradients import is_iterative
+from .._solvers.lazy_covariance import LazyCovariance, Moments
+from .._warnings import warn_numerical
+
+# Up to this many test rows, their whole covariance costs little more than their variances.
+_MAX_EAGER_ROWS = 512
+
+
+class _Conditioned(NamedTuple):
+    #: ``None`` if the user has asked for GPyTorch's own iterative solver.
+    posterior: Posterior | None
+    #: Which training targets are left out, if any.
+    missing: Tensor | None
+    #: The settings that this is right for.
+    settings: tuple[Any, ...]
 
 
 class ExactPredictionStrategy(DefaultPredictionStrategy):
-    """GPyTorch's prediction, by Cholesky unless the user has chosen a solver or the kernel is matrix-free.
+    """Predicts by Cholesky, or by tight conjugate gradients if the kernel is matrix-free.
 
     Above 800 points GPyTorch's default is conjugate gradients at a tolerance that leaves the variances of these
-    kernels tens of percents off.
+    kernels tens of percents off. It is used only if the user's settings ask for it.
     """
 
-    _weights: Tensor | None = None
+    _kept: _Conditioned | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         warn_if_rounding_matters(self.train_prior_dist.lazy_covariance_matrix, self.lik_train_train_covar)
 
-    def exact_prediction(self, *args: Any, **kwargs: Any) -> Any:
-        with _cholesky_by_default():
-            return super().exact_prediction(*args, **kwargs)
+    def exact_prediction(self, test_mean: Tensor, test_test_covar: Any, test_train_covar: Any) -> tuple[Tensor, Any]:
+        options = SolverOptions.from_settings()
+        posterior, missing, _ = self._condition(options)
+        if posterior is None:
+            return super().exact_prediction(test_mean, test_test_covar, test_train_covar)
+
+        cross, prior = to_linear_operator(test_train_covar), to_linear_operator(test_test_covar)
+        is_large = is_matrix_free(cross) or cross.size(-2) > _MAX_EAGER_ROWS
+        if missing is not None:
+            cross = DenseLinearOperator(cross.to_dense() * ~missing.unsqueeze(-2))
+        elif len(chunks(cross.size(-2), cross.batch_shape.numel() * cross.size(-1))) == 1:
+            # The means and the variances then share one evaluation.
+            cross = DenseLinearOperator(cross.to_dense())
+
+        def predict(spread: Spread) -> Any:
+            return posterior.predict(cross, prior, spread, options)
+
+        if settings.skip_posterior_variances.on():
+            return test_mean + predict(None).mean, ZeroLinearOperator(*prior.shape)
+        if settings.trace_mode.on() or not (is_large or isinstance(posterior, IterativePosterior)):
+            mean, covariance = predict("covariance")
+            return test_mean + mean, DenseLinearOperator(covariance)
+        mean = test_mean + predict(None).mean
+        return mean, LazyCovariance(
+            mean, Moments(lambda: predict("variance").spread, lambda: predict("covariance").spread)
+        )
 
     @property
     def mean_cache(self) -> Tensor:
-        return super().mean_cache if self._solver is None else self._iterative_weights()
+        options = SolverOptions.from_settings()
+        posterior = self._condition(options).posterior
+        return super().mean_cache if posterior is None else posterior.weights(options)
 
-    def exact_predictive_covar(self, test_test_covar: Any, test_train_covar: Any) -> LinearOperator:
-        if settings.skip_posterior_variances.on() or (self._solver is None and not is_matrix_free(test_train_covar)):
-            return super().exact_predictive_covar(test_test_covar, test_train_covar)
+    def get_fantasy_strategy(
+        self, inputs: Any, targets: Tensor, full_inputs: Any, full_targets: Tensor, full_output: Any, **kwargs: Any
+    ) -> "ExactPredictionStrategy":
+        if self._condition(SolverOptions.from_settings()).posterior is None:
+            return super().get_fantasy_strategy(inputs, targets, full_inputs, full_targets, full_output, **kwargs)
+        # GPyTorch's update of its caches is approximate above 800 points, so the new model conditions afresh.
+        return type(self)(full_inputs, full_output, full_targets, self.likelihood.get_fantasy_likelihood(**kwargs))
 
-        solve = self._column_solver()
-        test_shape = (*torch.broadcast_shapes(test_train_covar.shape[:-2], self.train_prior_dist.batch_shape), -1)
-        prior_variance = test_test_covar.diagonal(dim1=-2, dim2=-1).expand(test_shape)
-        size = chunk_size(prior_variance.shape[:-1].numel() * self.num_train)
-        chunks = [test_train_covar[..., i : i + size, :] for i in range(0, max(1, prior_variance.size(-1)), size)]
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_kept"}
 
-        def variance() -> Tensor:
-            columns = (to_dense(chunk).mT for chunk in chunks)
-            explained = torch.cat([(each * solve(each)).sum(-2) for each in columns], dim=-1)
-            return first_order(prior_variance - explained)
+    def _condition(self, options: SolverOptions) -> _Conditioned:
+        """Kept between calls, unless gradients are to reach the training covariance."""
+        # Inference tensors cannot take part in a later backward pass.
+        current = (options, settings.observation_nan_policy.value(), torch.is_inference_mode_enabled())
+        if settings.detach_test_caches.off() and torch.is_grad_enabled():
+            return self._condition_afresh(options, current)
+        if (kept := self._kept) is None or kept.settings != current:
+            with torch.no_grad():
+                kept = self._kept = self._condition_afresh(options, current)
+        return kept
 
-        def covariance() -> Tensor:
-            explained = torch.cat([test_train_covar @ solve(to_dense(chunk).mT) for chunk in chunks], dim=-1)
-            return first_order(to_dense(test_test_covar) - (explained + explained.mT) / 2)
-
-        return LazyCovariance(prior_variance, Moments(variance, covariance))
-
-    def get_fantasy_strategy(self, *args: Any, **kwargs: Any) -> Any:
-        with _cholesky_by_default():
-            return super().get_fantasy_strategy(*args, **kwargs)
-
-    @functools.cached_property
-    def _solver(self) -> ConjugateGradients | None:
-        iterative = not self.train_labels.isnan().any() and is_iterative(self.lik_train_train_covar)
-        return ConjugateGradients(self.lik_train_train_covar) if iterative else None
-
-    def _iterative_weights(self) -> Tensor:
-        assert self._solver is not None
-        follow = settings.detach_test_caches.off()
-        if self._weights is None or follow:
-            residual = (self.train_labels - self.train_prior_dist.loc).unsqueeze(-1)
-            weights = self._solver.solve_targets(residual, follow_covariance=follow).squeeze(-1)
-            self._weights = weights.detach()
-        return weights if follow else self._weights
-
-    def _column_solver(self) -> Callable[[Tensor], Tensor]:
-        follow = settings.detach_test_caches.off()
-        if self._solver is not None:
-            return functools.partial(self._solver.solve_kernel_columns, follow_covariance=follow)
-        covariance = self.lik_train_train_covar if follow else self.lik_train_train_covar.evaluate_kernel().detach()
-        return functools.partial(torch.cholesky_solve, input2=covariance.cholesky().to_dense())
-
-
-def _cholesky_by_default() -> contextlib.AbstractContextManager[Any]:
-    chosen = settings.max_cholesky_size.value() != CHOLESKY_SIZE
-    if chosen or not settings.fast_computations.solves.is_default():
-        return contextlib.nullcontext()
-    return settings.max_cholesky_size(math.inf)
+    def _condition_afresh(self, options: SolverOptions, current: tuple[Any, ...]) -> _Conditioned:
+        marginal: MultivariateNormal = self.likelihood(self.train_prior_dist, self.train_inputs)
+        covariance, residual = evaluate(marginal.lazy_covariance_matrix), self.train_labels - marginal.loc
+        missing = missing_targets(self.train_labels)
+        posterior: Posterior | None
+        if missing is not None:
+            # A missing target becomes an independent variable that is observed to be 0, and so changes nothing.
+            observed = ~missing.unsqueeze(-1) & ~missing.unsqueeze(-2)
+            masked = covariance.to_dense() * observed + missing.to(residual.dtype).diag_embed()
+            posterior = CholeskyPosterior(DenseLinearOperator(masked), residual.masked_fill(missing, 0.0))
+        elif is_iterative(covariance, options):
+            posterior = IterativePosterior(covariance, residual)
+        elif options.gpytorch_solver_above is not None and self.num_train > options.gpytorch_solver_above:
+            posterior = None
+        else:
+            posterior = CholeskyPosterior(covariance, residual)
+        return _Conditioned(posterior, missing, current)
 
 
 def warn_if_rounding_matters(prior: LinearOperator, noisy: LinearOperator) -> None:
     """Warn if the rounding error of the training covariance is a tenth of its noise or more."""
     with torch.no_grad():
-        variance = prior.diagonal(dim1=-2, dim2=-1)
+        # With Monte Carlo samples in its parameters, a kernel has more batch dimensions than its lazy matrix says.
+        variance = diagonal(prior if prior.shape == noisy.shape else prior.expand(noisy.shape))
         if variance.numel() == 0:
             return
-        noise = (noisy.diagonal(dim1=-2, dim2=-1) - variance).amin(-1)
+        noise = (diagonal(noisy) - variance).amin(-1)
         rounding = torch.finfo(variance.dtype).eps * math.sqrt(variance.size(-1)) * variance.amax(-1)
     if (rounding > 0.1 * noise).any():
-        remedy = rounding_remedy(variance.dtype)
-        warnings.warn(
+        warn_numerical(
             f"In {variance.dtype}, rounding in a kernel with variances up to {variance.max().item():.3g} is "
-            f"comparable to the observation noise, so predictive variances may be far off. {remedy}.",
-            NumericalWarning,
-            stacklevel=2,
+            "comparable to the observation noise, so predictive variances may be far off. "
+            f"{rounding_remedy(variance.dtype)}."
         )

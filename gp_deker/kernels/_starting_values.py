@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from .._recursions.pair import GaussianPair
+from .._numerics.pair import GaussianPair
 from ..activations import Activation
 
 _ROUNDS = 4
 
 
 def default_bias_variance(activation: Activation, depth: int | float) -> float:
-    """The bias accumulates from layer to layer, so the layers share a fixed total."""
+    """The bias accumulates from layer to layer, so a fixed total is divided among the layers."""
     shared = 0.1 if depth == math.inf else 0.4 / (depth + 1)
     if activation._homogeneous:
         return shared
@@ -28,7 +28,7 @@ def critical_weight_variance(activation: Activation, depth: int, residual: float
 
     This is the edge of chaos, where the activation has one.
     """
-    # A skip connection of 1 or more grows by itself; the layers then share one more factor of e.
+    # A skip connection of 1 or more grows by itself; all layers together then add one more factor of e.
     target = max(1 - residual**2, 1 / (depth + 1))
     if activation._homogeneous:
         return target / activation._gain

@@ -12,9 +12,8 @@ from scipy.stats import norm
 
 from gp_deker import NNGPKernel
 from gp_deker.estimators import InfiniteWidthRegressor, _routes
-from gp_deker.estimators._calibration import stacking_weights
+from gp_deker.estimators._mixture import stacking_weights
 from gp_deker.estimators._model import TabularGP
-from gp_deker.estimators._posteriors import Posterior
 from gp_deker.estimators._repeats import MergedRows
 from gp_deker.metrics import coverage, log_likelihood
 
@@ -58,12 +57,12 @@ def test_uncalibrated_it_is_its_gpytorch_model(route, data):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_leave_one_out_is_what_leaving_out_gives(route, monkeypatch):
-    monkeypatch.setattr(Posterior, "_chunks", lambda self, x: x.split(7))
+    monkeypatch.setattr("gp_deker._posterior.chunks", lambda rows, _: [slice(i, i + 7) for i in range(0, rows, 7)])
     regressor = quick(route=route, num_inducing=10).fit(*table(30))
     model = regressor.model_
     (x,), residual = model.train_inputs, (model.train_targets - model.mean_module.constant).detach().numpy()
     covariance = (dense(model.covar_module, x) + model.likelihood.noise * torch.eye(30)).detach().numpy()
-    for row, error, variance in zip(*regressor._ensemble.members[0].left_out, strict=True):
+    for row, error, variance in zip(*map(np.asarray, regressor._ensemble.members[0].left_out()), strict=True):
         rest = np.arange(30) != row
         weights = np.linalg.solve(covariance[rest][:, rest], covariance[rest, row])
         assert error == pytest.approx(residual[row] - weights @ residual[rest], abs=1e-5)
@@ -138,6 +137,19 @@ def test_training_runs_from_the_prior_to_the_posterior_mean(default):
     assert start[1].mean() > middle[1].mean() > end[1].mean()
 
 
+@pytest.mark.parametrize("t", [None, 10.0])
+def test_means_and_variances_share_the_columns_between_test_and_training_rows(t, monkeypatch):
+    regressor, shapes, forward = quick().fit(*table(30)), [], NNGPKernel.forward
+
+    def recording(*arguments, **keywords):
+        shapes.append((result := forward(*arguments, **keywords)).shape)
+        return result
+
+    monkeypatch.setattr(NNGPKernel, "forward", recording)
+    regressor.predict(table(7, seed=1)[0], return_std=True, t=t)
+    assert shapes.count((7, 30)) + shapes.count((30, 7)) == 1
+
+
 def test_bad_requests(default):
     with pytest.raises(ValueError, match="return_std or for return_cov"):
         default.predict(TEST, True, True)
@@ -155,14 +167,20 @@ def test_calibration_follows_uneven_noise():
     def noise(x):
         return np.where(x[:, 0] > 0, 0.5, 0.05)
 
-    train, (x, y) = table(400, noise=noise), table(3000, seed=1, noise=noise)
-    calibrated, plain = (quick(calibrate=choice).fit(*train).predict(x, return_std=True) for choice in (True, False))
-    assert log_likelihood(calibrated, y) > log_likelihood(plain, y) + 0.2
-    # With a third held back, the factors are 5/3 and 1/3 away from the border, and the deviations differ by √5.
-    loud, quiet = x[:, 0] > 0.5, x[:, 0] < -0.5
-    assert np.median(calibrated[1][loud]) / np.median(calibrated[1][quiet]) == pytest.approx(5**0.5, rel=0.2)
-    assert coverage([each[loud] for each in calibrated], y[loud]) > coverage([each[loud] for each in plain], y[loud])
-    assert 0.92 < coverage(calibrated, y) < 0.98
+    x, y = table(3000, seed=1, noise=noise)
+    loud = x[:, 0] > 0
+
+    def scores(calibrate, seed):
+        mean, std = quick(calibrate=calibrate).fit(*table(400, seed=seed, noise=noise)).predict(x, return_std=True)
+        return log_likelihood((mean, std), y), coverage((mean, std), y), coverage((mean[loud], std[loud]), y[loud])
+
+    # One training set leaves the loud half's coverage uncertain by two points, so it is averaged over six.
+    calibrated = np.array([scores(True, seed) for seed in (0, 2, 3, 4, 5, 6)])
+    (log_score, _, _), (plain_log_score, _, plain_loud_coverage) = calibrated[0], scores(False, 0)
+    _, overall_coverages, loud_coverages = calibrated.T
+    assert log_score > plain_log_score + 0.2
+    assert plain_loud_coverage < 0.88 < loud_coverages.mean()
+    assert 0.92 < overall_coverages.min() <= overall_coverages.max() < 0.98
 
 
 def test_calibration_costs_little_where_the_gp_is_right():

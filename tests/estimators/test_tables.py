@@ -160,8 +160,8 @@ def test_bad_columns_are_named_and_the_fit_is_kept(frame, column, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.drop(columns="load"), r"X lacks column\(s\) \['load'\]"),
-        (lambda data: data.assign(extra=1), r"unknown column\(s\) \['extra'\]"),
+        (lambda data: data.drop(columns="load"), "now missing:\n- load"),
+        (lambda data: data.assign(extra=1), "unseen at fit time:\n- extra"),
         (lambda data: data[["speed", "junk", "load"]], r"another place the column\(s\) \['junk', 'load'\]"),
         (lambda data: data.to_numpy()[:, :2], r"must have the columns \['speed', 'load', 'junk'\]"),
     ],
@@ -207,6 +207,14 @@ def test_bad_arguments(keywords, message):
 def test_running_out_of_iterations_warns():
     with pytest.warns(ConvergenceWarning, match="Raise max_iter"):
         quick(max_iter=2).fit(*table(30))
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
+def test_torchs_modes_change_nothing(mode):
+    x, y = table(30)
+    with mode():
+        actual = quick().fit(x, y).predict(x + 1, return_std=True)
+    np.testing.assert_allclose(actual, quick().fit(x, y).predict(x + 1, return_std=True), rtol=1e-9)
 
 
 def test_fitting_leaves_torch_alone():

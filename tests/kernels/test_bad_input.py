@@ -43,6 +43,24 @@ def test_constructor(kind, keywords, error, message):
         kind(**keywords)
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "meant"),
+    [
+        (NNGPKernel, "weight_var", "weight_variance"),
+        (NTKernel, "bias_var", "bias_variance"),
+        (NTKernel, "W_std", "weight_variance"),
+        (NNGPKernel, "length_scale", "lengthscale"),
+        (DEKERKernel, "regularisation", "regularization"),
+    ],
+)
+def test_setting_a_misspelt_hyperparameter(kind, name, meant):
+    kernel = kind()
+    with pytest.raises(AttributeError, match=f"Did you mean '{meant}'"):
+        setattr(kernel, name, 10.0)
+    kernel.epoch, kernel.initial_lengthscale = 3, 0.5
+    assert (kernel.epoch, kernel.initial_lengthscale) == (3, 0.5)
+
+
 def test_the_structure_is_read_only():
     with pytest.raises(AttributeError):
         NTKernel().depth = 5

@@ -75,7 +75,7 @@ def test_the_equilibrium_ntk_resolves_its_cusp(gap):
 
 
 def test_an_unconverged_solve_warns(monkeypatch):
-    monkeypatch.setattr("gp_deker._recursions.fixed_point.MAX_ITERATIONS", 2)
+    monkeypatch.setattr("gp_deker._numerics.fixed_point.MAX_ITERATIONS", 2)
     with pytest.warns(NumericalWarning, match="did not converge"):
         dense(DEKERKernel(math.inf), torch.randn(3, 2))
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 from gpytorch.test.base_kernel_test_case import BaseKernelTestCase
 
+from gp_deker.activations import ReLU
+
 from ..support import every_kernel
 
 
@@ -32,7 +34,8 @@ def case_for(build):
 @pytest.mark.usefixtures("float32")
 def test_base_kernel_test_case(build):
     case = case_for(build)
-    case.rows = 50 if "relu" in build.keywords.values() else 8
+    is_relu = build.keywords.get("activation", build.keywords.get("family", "relu")) in ("relu", ReLU())
+    case.rows = 50 if is_relu else 8
     names = [name for name in dir(BaseKernelTestCase) if name.startswith("test_")]
     assert names
     for name in names:

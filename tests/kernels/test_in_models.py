@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-import warnings
+from functools import partial
 
 import gpytorch
 import pytest
@@ -10,7 +10,7 @@ import torch
 from gpytorch.kernels import GridKernel, MultitaskKernel, RBFKernel, ScaleKernel
 from linear_operator.utils.warnings import NumericalWarning
 
-from gp_deker import NNGPKernel, NTKernel
+from gp_deker import DEKERKernel, NNGPKernel, NTKernel
 
 from ..support import GP, ROOT, assert_matches, dense, every_kernel, gradients, main_kernels, posterior_by_cholesky
 
@@ -132,15 +132,26 @@ def test_float32_predictions_warn_when_rounding_rivals_the_noise(uci):
     predict(torch.float64)
 
 
-@pytest.mark.parametrize("kind", [NNGPKernel, NTKernel])
-def test_a_trace_is_right_for_rows_unlike_its_example(kind):
-    kernel = kind(bias_variance=0).requires_grad_(False)
-    with warnings.catch_warnings(), gpytorch.settings.trace_mode():
-        warnings.simplefilter("ignore")
-        traced = torch.jit.trace(lambda a, b: dense(kernel, a, b), (torch.randn(4, 2), torch.randn(4, 2)))
-    x = torch.randn(4, 2)
-    other = torch.stack([x[0], -x[1], x[2] + 1e-9, x[0] * 0])
-    assert_matches(traced(x, other), dense(kernel, x, other))
+@pytest.mark.parametrize("columns", [0, (0,), torch.tensor(0)])
+def test_one_active_column(columns):
+    x = torch.randn(4, 3)
+    assert_matches(dense(NTKernel(active_dims=columns, ard_num_dims=1), x), dense(NTKernel(), x[:, :1]).detach())
+
+
+@pytest.mark.parametrize("build", [NNGPKernel, partial(NNGPKernel, activation="erf"), partial(DEKERKernel, 5, "erf")])
+@pytest.mark.usefixtures("float32")
+def test_years_in_float32_warn_before_anything_goes_wrong(build):
+    years, y = torch.linspace(1975, 1996, 60), torch.randn(60)
+
+    def training_step(x):
+        model = GP(x, y.to(x), ScaleKernel(build()))
+        gpytorch.ExactMarginalLogLikelihood(model.likelihood, model)(model(x), y.to(x)).backward()
+
+    for attempt in (training_step, lambda x: GP(x, y, ScaleKernel(build())).eval()(x + 1)):
+        with pytest.raises(NumericalWarning, match=r"Centre the inputs.*float64"):
+            attempt(years)
+    training_step(years.double())
+    training_step(years - years.mean())
 
 
 @every_kernel

@@ -7,14 +7,26 @@ import pickle
 
 import pytest
 import torch
+from botorch.optim.utils import sample_all_priors
 from gpytorch.constraints import GreaterThan, Interval, Positive
 from gpytorch.kernels import ScaleKernel
+from gpytorch.means import ConstantMean
 from gpytorch.priors import GammaPrior, LogNormalPrior, NormalPrior
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel
 from gp_deker.activations import LeakyReLU
 
-from ..support import assert_matches, dense, every_kernel, gradients, main_kernels
+from ..support import (
+    GP,
+    OnMps,
+    WithoutFloat64,
+    assert_matches,
+    dense,
+    every_kernel,
+    gradients,
+    main_kernels,
+    posterior_by_cholesky,
+)
 
 HYPERPARAMETERS = [
     *((NTKernel, name) for name in ("lengthscale", "weight_variance", "bias_variance", "input_variance")),
@@ -81,6 +93,43 @@ def test_a_batch_of_monte_carlo_samples_can_be_loaded():
     kernel, x = NTKernel(weight_variance_prior=GammaPrior(2, 1)), torch.randn(4, 2)
     kernel.pyro_load_from_samples({"weight_variance_prior": torch.tensor([1.0, 2, 3]).view(3, 1, 1)})
     assert_matches(dense(kernel, x)[2], dense(NTKernel(weight_variance=3), x).detach())
+
+
+def test_a_state_dict_of_monte_carlo_samples_predicts():
+    x, y, test = torch.randn(6, 2), torch.randn(6), torch.randn(4, 2)
+
+    def build(**values):
+        mean = ConstantMean(constant_prior=NormalPrior(0, 1))
+        return GP(x, y, NTKernel(weight_variance_prior=GammaPrior(2, 1), **values), noise=0.1, mean=mean)
+
+    sampled, loaded, weights = build(), build(), torch.tensor([1.0, 2, 3]).view(3, 1, 1)
+    sampled.pyro_load_from_samples(
+        {"covar_module.weight_variance_prior": weights, "mean_module.mean_prior": torch.zeros(3)}
+    )
+    loaded.load_strict_shapes(False)
+    loaded.load_state_dict(sampled.state_dict())
+    mean, covariance = posterior_by_cholesky(build(weight_variance=3), test)
+    latent = loaded.eval()(test.expand(3, 4, 2))
+    assert_matches(latent.mean[2], mean, 1e-10)
+    assert_matches(latent.covariance_matrix[2], covariance, 1e-10)
+
+
+def test_botorch_draws_again_when_a_sample_is_out_of_bounds():
+    kernel = NNGPKernel(lengthscale_prior=LogNormalPrior(0, 1), lengthscale_constraint=Interval(0.05, 2))
+    model, draws = GP(torch.randn(3, 2), torch.randn(3), kernel), set()
+    for _ in range(30):
+        sample_all_priors(model)
+        draws.add(kernel.lengthscale.item())
+    assert len(draws) == 30
+    with pytest.raises(ValueError, match="out of bounds"):
+        kernel.lengthscale = 3
+
+
+def test_a_value_from_a_device_without_float64():
+    kernel = NNGPKernel()
+    with WithoutFloat64():
+        kernel.lengthscale = torch.tensor(2.5, dtype=torch.float32).as_subclass(OnMps)
+    assert kernel.lengthscale.item() == pytest.approx(2.5)
 
 
 @every_kernel

@@ -90,7 +90,7 @@ def test_many_near_pairs_are_taken_in_chunks(build, monkeypatch):
     kernel, x = build(), (torch.randn(1, 3) + 1e-5 * torch.randn(9, 3)).requires_grad_()
     inputs = [x, *kernel.parameters()]
     whole = dense(kernel, x)
-    monkeypatch.setattr("gp_deker._recursions.geometry._NEAR_PAIR_BUDGET", 40)
+    monkeypatch.setattr("gp_deker._numerics.angles._NEAR_PAIR_BUDGET", 40)
     chunked = dense(kernel, x)
     assert_matches(chunked, whole.detach())
     torch.testing.assert_close(gradients(chunked, inputs), gradients(whole, inputs))

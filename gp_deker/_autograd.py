@@ -1,0 +1,126 @@
+"""Derivatives that work under all of torch's modes, and guards against those that would be wrong."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+
+def value_and_slope(function: Callable[[Tensor], Tensor], point: Tensor) -> tuple[Tensor, Tensor]:
+    """An elementwise function and its derivative. Both are differentiable if grad mode is on."""
+    # torch.func is slower and fails in a checkpoint, but it alone works in inference mode and in its own transforms.
+    if torch.is_inference_mode_enabled() or point.is_inference() or not _can_save_plainly():
+        value, pullback, *_ = torch.func.vjp(function, point)
+        return value, pullback(torch.ones_like(value))[0]
+    keep_graph = torch.is_grad_enabled()
+    with _plain_saving(), torch.enable_grad():
+        point = point if keep_graph and point.requires_grad else point.detach().requires_grad_()
+        value = function(point)
+        (slope,) = torch.autograd.grad(value, point, torch.ones_like(value), create_graph=keep_graph)
+    return value if keep_graph else value.detach(), slope
+
+
+def recomputed(function: Callable[[Tensor], Tensor], argument: Tensor) -> Tensor:
+    """``function(argument)``, keeping no intermediate results. Inside ``torch.func`` they have to be kept."""
+    if _can_save_plainly():
+        return checkpoint(function, argument, use_reentrant=False, preserve_rng_state=False)
+    return function(argument)
+
+
+def _plain_saving() -> saved_tensors_hooks:
+    return saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def _can_save_plainly() -> bool:
+    try:
+        with _plain_saving():
+            return True
+    except RuntimeError:
+        return False
+
+
+def is_autocast(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def full_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Turn autocast off in this thread. A covariance with 16-bit rounding is not positive semi-definite."""
+    return torch.autocast(device.type, enabled=False) if is_autocast(device) else contextlib.nullcontext()
+
+
+def refuse_forward_mode(*inputs: Tensor) -> None:
+    """Raise if a forward-mode derivative is being taken in any of these. The formulas would drop parts of it."""
+    # Outside forward mode unpacking returns the tensor itself, which is far quicker to learn than the rest.
+    if not torch.jit.is_tracing() and unpack_dual(inputs[0]).primal is not inputs[0]:
+        _NoForwardMode.apply(*inputs)
+
+
+def refuse_second_derivative() -> NoReturn:
+    raise RuntimeError(
+        "gp_deker computes first derivatives only: several of its kernels have a cusp where two rows coincide, and "
+        "no second derivative exists there. Use a first-order or quasi-Newton method, or take finite differences "
+        "of the gradient."
+    )
+
+
+def first_order(result: Tensor) -> Tensor:
+    """Return ``result``, such that differentiating any of its gradients raises."""
+    return _FirstOrder.apply(result) if result.requires_grad and not torch.jit.is_tracing() else result
+
+
+class _NoForwardMode(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Tensor) -> Tensor:
+        return inputs[0].new_empty(0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def jvp(ctx: Any, *directions: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "gp_deker computes first derivatives only, and those in reverse mode. In place of forward mode (jvp, "
+            "jacfwd, hessian), use torch.func.jacrev, torch.func.vjp or backward()."
+        )
+
+
+class _FirstOrder(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(result: Tensor) -> Tensor:
+        # A view would forbid the in-place updates that callers are entitled to.
+        return result.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # The gradient is made to depend on the result, so that a second derivative in anything meets the refusal.
+        return _NoSecondDerivative.apply(gradient, *ctx.saved_tensors) if torch.is_grad_enabled() else gradient
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(gradient: Tensor, result: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> NoReturn:
+        refuse_second_derivative()

@@ -1,0 +1,52 @@
+"""Every private or experimental name that this package reads from torch, GPyTorch and linear_operator.
+
+Each is looked up when it is used, so a library that drops one breaks that use alone. The underscored hooks that
+subclasses override, such as ``LinearOperator._matmul`` and ``Module._apply``, stay with those subclasses.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gpytorch import Module
+from gpytorch.distributions import MultitaskMultivariateNormal
+from linear_operator import LinearOperator
+from torch import Tensor
+
+
+def trace_symbolically(function: Callable[..., Any], replacements: Mapping[Any, Any], examples: list[Tensor]) -> Any:
+    """The graph of ``function`` for any sizes, with some operations replaced. Only compiling needs it."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, replacements, tracing_mode="symbolic")(*examples)
+
+
+def mark_size_unknown(tensor: Tensor, dimension: int, name: str, typical: int) -> None:
+    """Have the compiler serve any size of this dimension, 1 included. Only compiling needs it."""
+    from torch._dynamo.decorators import mark_unbacked
+
+    mark_unbacked(tensor, dimension, hint_override=typical, shape_id=name)
+
+
+def compiler_cause(error: Exception) -> Exception:
+    """The error that ``torch.compile`` has wrapped."""
+    return getattr(error, "inner_exception", error)
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """How often the tensor has been changed in place, or ``None`` if torch does not say."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def is_loading_samples(module: Module) -> bool:
+    """Whether GPyTorch is giving the module's parameters a batch of Monte Carlo samples."""
+    return not getattr(module, "_strict_init", True)
+
+
+def is_interleaved(distribution: MultitaskMultivariateNormal) -> bool:
+    """Whether the covariance lists all tasks of one point before the next point."""
+    return distribution._interleaved
+
+
+def submatrix(operator: LinearOperator, rows: Tensor) -> LinearOperator:
+    """These rows and the same columns. Indexing twice would lose the symmetry, which halves the work."""
+    return operator._getitem(rows, rows, *[slice(None)] * len(operator.batch_shape))

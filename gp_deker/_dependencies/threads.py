@@ -1,0 +1,33 @@
+"""Keeping our threads from undoing each other's changes to process-wide state."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from threadpoolctl import ThreadpoolController
+
+#: Held around a call into a library that changes process-wide state and then puts back what it found. Two such calls
+#: that overlap would leave the change in place for good. GPyTorch does this with a setting while it evaluates a lazy
+#: kernel, and scikit-learn and SciPy do it with warning filters and thread counts.
+GLOBAL_STATE_LOCK = threading.RLock()
+_BLAS_LIMIT_OWNER = threading.Lock()
+
+
+@contextlib.contextmanager
+def single_threaded_scipy() -> Iterator[None]:
+    """SciPy's optimiser takes no thread count, and its idle BLAS threads would spin against torch's working ones.
+
+    The limit is process-wide, so one thread at a time sets and lifts it, and the others go on without waiting.
+    """
+    if not _BLAS_LIMIT_OWNER.acquire(blocking=False):
+        yield
+        return
+    limit = contextlib.ExitStack()
+    try:
+        with GLOBAL_STATE_LOCK:
+            limit.enter_context(ThreadpoolController().select(prefix="libscipy_openblas").limit(limits=1))
+        yield
+    finally:
+        with GLOBAL_STATE_LOCK:
+            limit.close()
+        _BLAS_LIMIT_OWNER.release()

@@ -1,0 +1,180 @@
+"""A kernel matrix that is never stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, SumLinearOperator, ZeroLinearOperator
+from torch import Tensor
+
+from .._autograd import first_order
+from .._numerics.records import Layout, flatten
+from .._numerics.stages import EAGER
+from .._recursions.recursion import Recursion, Rows
+from . import dense
+from .columns import Columns
+from .policy import RunnerChoice
+from .products import bilinear_gradients, multiply
+from .tiles import Tiling, tile_budget
+
+# An entry by itself needs its own copy of two rows' terms, and costs about this many entries of a block.
+_PAIRED_COST = 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to get entries from flat row terms."""
+
+    recursion: Recursion
+    choose_runner: RunnerChoice
+    #: Of one side's :class:`Rows`, which has ``count`` tensors.
+    layout: Layout
+    count: int
+
+
+class _Unstored(DenseLinearOperator):
+    """A matrix with no structure, like its base class, but one whose ``tensor`` is computed only if it is asked for.
+
+    linear_operator multiplies two operators elementwise exactly if one is of that class. For any others it multiplies
+    root decompositions, which above 800 rows are off by percents.
+    """
+
+    # The base class would store the matrix for these.
+    __init__, _check_args = LinearOperator.__init__, LinearOperator._check_args
+    _t_matmul, _sum_batch = LinearOperator._t_matmul, LinearOperator._sum_batch
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.to_dense()
+
+    def _prod_batch(self, dim: int) -> LinearOperator:
+        return DenseLinearOperator(self.tensor.prod(dim))
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, LinearOperator) and not isinstance(other, DiagLinearOperator | ZeroLinearOperator):
+            return _UnstoredSum(self, other)
+        return LinearOperator.__add__(self, other)
+
+
+class _UnstoredSum(SumLinearOperator, _Unstored):
+    """A sum with an unstored matrix, which is multiplied as exactly as that."""
+
+    __add__ = _Unstored.__add__
+
+
+class MatrixFreeOperator(_Unstored):
+    """``scale`` times a recursion's entries, which are recomputed tile by tile for every product.
+
+    It owns its scale, so that it is still this operator under a ``ScaleKernel``.
+
+    :param scale: ``... x 1 x 1``, with the batch shape of all the terms.
+    :param terms: The left rows' terms, ``... x n x k`` each, and then the right rows' unless they are the same.
+    """
+
+    def __init__(self, scale: Tensor, *terms: Tensor, plan: Plan) -> None:
+        super().__init__(scale, *terms, plan=plan)
+        self._scale, self._terms, self._plan = scale, terms, plan
+        self._left, self._right, self._symmetric = terms[: plan.count], terms[-plan.count :], len(terms) == plan.count
+
+    @classmethod
+    def between(
+        cls, recursion: Recursion, left: Rows, right: Rows, choose_runner: RunnerChoice
+    ) -> "MatrixFreeOperator":
+        """The counterpart of :func:`dense.matrix`."""
+        terms = [first_order(term) for term in flatten(left if left is right else (left, right))]
+        one, two = left.embedding.norm, right.embedding.norm
+        plan = Plan(recursion, choose_runner, Layout.of(left), len(flatten(left)))
+        operator = cls(one.new_ones(1, 1), *terms, plan=plan)
+        return operator._expand_batch(torch.broadcast_shapes(one.shape[:-2], two.shape[:-2]))
+
+    def _size(self) -> torch.Size:
+        return torch.Size((*self._scale.shape[:-2], self._left[0].size(-2), self._right[0].size(-2)))
+
+    def _transpose_nonbatch(self) -> LinearOperator:
+        return self if self._symmetric else MatrixFreeOperator(self._scale, *self._right, *self._left, plan=self._plan)
+
+    def _expand_batch(self, batch_shape: Sequence[int]) -> "MatrixFreeOperator":
+        expanded = (each.expand(*batch_shape, -1, -1) for each in (self._scale, *self._terms))
+        return MatrixFreeOperator(*expanded, plan=self._plan)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        if rhs.dim() == 1 or (torch.is_grad_enabled() and (self.requires_grad or rhs.requires_grad)):
+            # `matmul` calls this method again, with a matrix and grad mode off, and takes care of the gradient.
+            return self.matmul(rhs)
+        columns = Columns(self.batch_shape, rhs.shape[:-2])
+        product = multiply(*self._tiled(), columns.fold(rhs.to(self.dtype)))
+        return columns.unfold(product, rhs.size(-1)) * self._scale
+
+    @torch.no_grad()
+    def _bilinear_derivative(self, left_vecs: Tensor, right_vecs: Tensor) -> tuple[Tensor | None, ...]:
+        if left_vecs.dim() == 1:
+            left_vecs, right_vecs = left_vecs.unsqueeze(-1), right_vecs.unsqueeze(-1)
+        columns = Columns(self.batch_shape, left_vecs.shape[:-2], right_vecs.shape[:-2])
+        left, right = columns.fold(left_vecs.to(self.dtype)), columns.fold(right_vecs.to(self.dtype))
+        of_scale, wanted = None, [term.requires_grad for term in self._terms]
+        if self._scale.requires_grad:
+            of_scale = (left * multiply(*self._tiled(), right)).sum((-2, -1)).view(self._scale.shape)
+        if not any(wanted):
+            return of_scale, *(None for _ in wanted)
+        of_terms = bilinear_gradients(*self._tiled(), wanted, left * self._scale.reshape(-1, 1, 1), right)
+        return of_scale, *(each.view(term.shape) for each, term in zip(of_terms, self._terms, strict=True))
+
+    def to_dense(self) -> Tensor:
+        if not self.numel():
+            return self._scale.new_zeros(self.shape)
+        left = self._plan.layout.fill(self._left)
+        right = left if self._symmetric else self._plan.layout.fill(self._right)
+        return dense.matrix(self._plan.recursion, left, right, self._plan.choose_runner) * self._scale
+
+    def _diagonal(self) -> Tensor:
+        return self._paired(self._left, self._right) * self._scale[..., 0]
+
+    def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
+        (rows, row_positions), (columns, column_positions) = (
+            i.unique(return_inverse=True) for i in (row_index, col_index)
+        )
+        *batch, row_index, col_index = torch.broadcast_tensors(*batch_indices, row_index, col_index)
+        if self.batch_shape.numel() * len(rows) * len(columns) <= _PAIRED_COST * row_index.numel():
+            # Pivoted Cholesky asks for whole rows and columns, entry by entry.
+            block = self._getitem(rows, columns, *[slice(None)] * len(batch)).to_dense()
+            return block[(*batch, row_positions, column_positions)]
+        left, right = [t[(*batch, row_index)] for t in self._left], [t[(*batch, col_index)] for t in self._right]
+        return self._paired(left, right) * self._scale[(*batch, 0, 0)]
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
+        terms = [term[(*batch_indices, row_index)] for term in self._left]
+        same = row_index is col_index or (isinstance(row_index, slice) and row_index == col_index)
+        if not (self._symmetric and same):
+            terms += [term[(*batch_indices, col_index)] for term in self._right]
+        return MatrixFreeOperator(self._scale[batch_indices], *terms, plan=self._plan)
+
+    def _mul_constant(self, other: float | Tensor) -> LinearOperator:
+        scale = first_order(self._scale * (other[..., None, None] if isinstance(other, Tensor) else other))
+        return MatrixFreeOperator(scale.to(self.dtype), *self._terms, plan=self._plan)._expand_batch(scale.shape[:-2])
+
+    def _mul_matrix(self, other: LinearOperator) -> LinearOperator:
+        if other.shape[-2:] == (1, 1):
+            return self._mul_constant(other.to_dense()[..., 0, 0])
+        return super()._mul_matrix(other)
+
+    def _paired(self, left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
+        if not left[0].numel():
+            return left[0].new_zeros(left[0].shape[:-1])
+        plan = self._plan
+        return dense.paired(plan.recursion, plan.layout.fill(left), plan.layout.fill(right), plan.choose_runner)
+
+    def _tiled(self) -> tuple[Tiling, list[Tensor]]:
+        recursion, shape = self._plan.recursion, (self.batch_shape.numel(), *self.matrix_shape)
+        run = self._plan.choose_runner(recursion, self.numel() // (2 if self._symmetric else 1), self._scale)
+        budget = tile_budget(recursion.cost, self.device, compiled=run is not EAGER)
+        tiling = Tiling(recursion, run, self._plan.layout, shape, self._symmetric, budget)
+        return tiling, [term.reshape(self.batch_shape.numel(), *term.shape[-2:]) for term in self._terms]
+
+
+def is_matrix_free(operator: LinearOperator | Tensor) -> bool:
+    """Whether an evaluated operator is a :class:`MatrixFreeOperator`, or a sum with one."""
+    if isinstance(operator, SumLinearOperator):
+        return any(map(is_matrix_free, operator.linear_ops))
+    return isinstance(operator, MatrixFreeOperator)

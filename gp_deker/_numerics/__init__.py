@@ -1,0 +1,1 @@
+"""The numerical tools under every kernel: Gaussian pairs, angles between rows, and a scalar fixed-point solver."""

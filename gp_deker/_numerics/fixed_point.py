@@ -1,0 +1,135 @@
+"""Elementwise fixed points by a bracketed Newton method, with implicit gradients."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._autograd import value_and_slope
+from .._warnings import warn_numerical
+from .stages import Runner, Stage
+
+MAX_ITERATIONS = 100
+
+
+class Point(NamedTuple):
+    """The state of an update: the unknown, and a record of whatever else the update reads."""
+
+    value: Tensor
+    constants: Any = None
+
+
+class Linearization(NamedTuple):
+    """An update at some value, and its derivative there."""
+
+    image: Tensor
+    slope: Tensor
+
+
+class Solution(NamedTuple):
+    """``value = update(value)``, after ``iterations`` Newton steps."""
+
+    value: Tensor
+    iterations: int
+    #: Linearises the update at ``value``. The slope is zero for entries that were held at their start.
+    linearize: Callable[[], Linearization]
+
+
+def solve(
+    update: Stage,
+    start: Point,
+    left: Any,
+    right: Any,
+    run: Runner,
+    *,
+    moving: Tensor,
+    upper: float = math.inf,
+    noise_power: float = 1.0,
+) -> Solution:
+    """The fixed point between 0 and ``upper`` of a stage from a :class:`Point` to a new value.
+
+    Gradients reach the constants, the row terms and whatever ``update`` closes over.
+
+    :param moving: 1 for the entries to solve for, and 0 for those to hold at their start.
+    :param noise_power: The update's rounding error is about ``eps * value ** noise_power``.
+    """
+    step, iterations = _NewtonStep(update, noise_power, unbounded=upper == math.inf), 0
+    with torch.no_grad():
+        search = _Search(start, torch.zeros_like(start.value), torch.full_like(start.value, upper), moving)
+        while iterations < MAX_ITERATIONS and search.moving.amax() > 0:
+            search = run(step, search, left, right)
+            iterations += 1
+        root = start._replace(value=search.point.value)
+        # A value that has overflowed is reported by whoever checks the result.
+        if iterations == MAX_ITERATIONS and (unsettled := int(search.moving[root.value.isfinite()].sum())):
+            warn_numerical(
+                f"The fixed-point solve did not converge for {unsettled} of {root.value.numel()} values in "
+                f"{MAX_ITERATIONS} iterations. Move the hyperparameters away from the edge of the solvable range, "
+                "use float64, or choose a finite depth."
+            )
+
+    @torch.no_grad()
+    def linearize() -> Linearization:
+        image, slope = run(_Linearize(update), root, left, right)
+        return Linearization(image, slope * moving)
+
+    if not torch.is_grad_enabled():
+        return Solution(root.value, iterations, linearize)
+    # By the implicit function theorem, a change of the update moves the fixed point by that over 1 - slope.
+    slope = linearize().slope
+    gain = torch.where(slope < 1, moving / (1 - slope), 0.0)
+    image = run(update, root, left, right)
+    return Solution(torch.addcmul(root.value, gain, image - image.detach()), iterations, linearize)
+
+
+class _Search(NamedTuple):
+    point: Point
+    lower: Tensor
+    upper: Tensor
+    #: Drops to 0 when an entry has settled. It is then left alone, so that it does not depend on its neighbours.
+    moving: Tensor
+
+
+@dataclass(frozen=True)
+class _Linearize:
+    update: Stage
+
+    def __call__(self, point: Point, left: Any, right: Any) -> Linearization:
+        def update(value: Tensor) -> Tensor:
+            return self.update(point._replace(value=value), left, right)
+
+        return Linearization(*value_and_slope(update, point.value))
+
+
+@dataclass(frozen=True)
+class _NewtonStep:
+    update: Stage
+    noise_power: float
+    unbounded: bool
+
+    def __call__(self, search: _Search, left: Any, right: Any) -> _Search:
+        value = search.point.value
+        image, slope = _Linearize(self.update)(search.point, left, right)
+        residual = image - value
+        lower = torch.where(residual > 0, value, search.lower)
+        upper = torch.where(residual < 0, value, search.upper)
+
+        newton = (image - slope * value) / (1 - slope)
+        eps = torch.finfo(value.dtype).eps
+        trusted = (slope < 1) & (newton >= lower) & (newton <= upper)
+        # A root on the bracket's edge, as for equal or opposite rows, is overshot by rounding alone.
+        on_edge = (slope < 1) & ((newton - newton.clamp(lower, upper)).abs() <= 8 * eps * value)
+        bisection = (lower + upper) / 2
+        if self.unbounded:
+            # The square root lifts a variance that starts near underflow in a few steps.
+            bisection = torch.where(upper == math.inf, torch.maximum(4 * image, image.sqrt()), bisection)
+        at_noise = residual.abs() <= 16 * eps * value**self.noise_power
+        proposal = torch.where(trusted | on_edge, newton.clamp(lower, upper), torch.where(at_noise, value, bisection))
+        # Newton's error squares, so the step that follows a change this small would be lost in rounding.
+        tolerance = torch.where(trusted, 0.1 * math.sqrt(eps), eps)
+        settled = at_noise | ((proposal - value).abs() <= tolerance * value)
+        point = search.point._replace(value=torch.where(search.moving > 0, proposal, value))
+        return _Search(point, lower, upper, torch.where(settled, 0.0, search.moving))

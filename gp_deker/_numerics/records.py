@@ -1,0 +1,44 @@
+"""Records of tensors: a tensor, ``None``, or a tuple or named tuple of those, nested to any depth."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
+
+from torch import Tensor
+
+Record = TypeVar("Record")
+
+
+class Layout(NamedTuple):
+    """A record's types, without its tensors."""
+
+    kind: type
+    fields: tuple["Layout", ...] = ()
+
+    @classmethod
+    def of(cls, record: Any) -> "Layout":
+        if isinstance(record, tuple):
+            return cls(type(record), tuple(map(cls.of, record)))
+        return cls(type(None) if record is None else Tensor)
+
+    def fill(self, tensors: Iterable[Tensor]) -> Any:
+        """The record that :func:`flatten` would turn into these tensors. An iterator may hold further ones."""
+        return self._fill(iter(tensors))
+
+    def _fill(self, tensors: Iterator[Tensor]) -> Any:
+        if not issubclass(self.kind, tuple):
+            return next(tensors) if self.kind is Tensor else None
+        return tuple.__new__(self.kind, [field._fill(tensors) for field in self.fields])
+
+
+def flatten(record: Any) -> list[Tensor]:
+    if isinstance(record, tuple):
+        return [tensor for field in record for tensor in flatten(field)]
+    return [] if record is None else [record]
+
+
+def map_tensors(function: Callable[..., Tensor], record: Record, *others: Record) -> Record:
+    """A record of the function's results on each tensor, and on the same field of any other records."""
+    if isinstance(record, tuple):
+        fields = [map_tensors(function, *each) for each in zip(record, *others, strict=True)]
+        return tuple.__new__(type(record), fields)
+    return record if record is None else cast(Record, function(record, *others))

@@ -1,0 +1,82 @@
+"""A layer that is applied infinitely often: its fixed point is solved for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._numerics.fixed_point import Point, Solution, solve
+from .._numerics.pair import safe_sqrt
+from .._numerics.stages import EAGER, Runner
+from .layer import Hyperparameters, Layer, PairState, RowState
+from .ties import hold_ties
+
+
+@dataclass(frozen=True)
+class SettledTangent(Layer):
+    """The limit of a trained layer's tangent kernel, for a versine that is at its fixed point already."""
+
+    layer: Layer
+
+    def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, Any]:
+        return self.layer.rows(state, hyperparameters)
+
+    def pairs(self, state: PairState, left: Any, right: Any) -> PairState:
+        # The layer is affine in the tangent kernel, so two values give its intercept and its slope.
+        zeros = torch.zeros_like(state.versine)
+        at_zero, at_one = (self.layer.pairs(state._replace(tangent=t), left, right).tangent for t in (zeros, zeros + 1))
+        assert at_zero is not None
+        assert at_one is not None
+        return state._replace(tangent=at_zero / (1 - (at_one - at_zero)))
+
+
+@dataclass(frozen=True)
+class Equilibrium:
+    """:param tangent_layer: Applied once at the fixed point, with the same row terms, to give a tangent kernel.
+    :param cost: Of the whole solve, per entry, in ReLU layers.
+    """
+
+    layer: Layer
+    tangent_layer: Layer | None
+    cost: int
+
+    def solve_variances(self, state: RowState, hyperparameters: Hyperparameters) -> Solution:
+        def update(variance: Point, left: None, right: None) -> Tensor:
+            return self.layer.next_std(state._replace(std=safe_sqrt(variance.value)), hyperparameters).square()
+
+        with torch.no_grad():
+            start = update(Point(state.std.square()), None, None)
+        return solve(update, Point(start), None, None, EAGER, moving=torch.ones_like(start))
+
+    def solve_versines(
+        self, state: PairState, left: Any, right: Any, run: Runner, *, cusp: bool, guess: Tensor | None = None
+    ) -> Solution:
+        """The search starts at correlation 0, from where it reaches the stable root and not the unstable ones at ±1.
+
+        Pairs that sit exactly on one of those stay there, as they do under exact iteration.
+
+        :param cusp: Whether small versines are both computed and needed to the accuracy of an angle.
+        :param guess: The solution to rounding, if an earlier pass has found it.
+        """
+        update = _VersineUpdate(self.layer)
+        with torch.no_grad():
+            start = hold_ties(state._replace(versine=torch.ones_like(state.versine))).versine
+            if state.opposite is not None:
+                image = run(update, Point(torch.full_like(start, 2.0), state.source_versine), left, right)
+                start = torch.where(
+                    state.opposite & (hold_ties(state._replace(versine=image)).versine == 2), 2.0, start
+                )
+            moving = (start == 1).to(start.dtype)
+            if guess is not None:
+                start = torch.where(start == 1, guess.clamp(0, 2), start)
+        point = Point(start, state.source_versine)
+        return solve(update, point, left, right, run, moving=moving, upper=2.0, noise_power=0.5 * cusp)
+
+
+@dataclass(frozen=True)
+class _VersineUpdate:
+    layer: Layer
+
+    def __call__(self, point: Point, left: Any, right: Any) -> Tensor:
+        return self.layer.pairs(PairState(point.value, source_versine=point.constants), left, right).versine

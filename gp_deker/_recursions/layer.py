@@ -1,0 +1,82 @@
+"""What a layer is, and the two states that it advances: one row's, and a pair of rows'."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._numerics.pair import safe_sqrt
+from ..activations._base import Nonlinearity
+
+
+class Hyperparameters(dict[str, Tensor]):
+    """A kernel's hyperparameters by name, ``... x 1 x k`` each. A removed term is missing."""
+
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
+        super().__init__(values)
+        #: The square root of each variance, under the variance's name, computed once for all layers.
+        self.stds = {name: safe_sqrt(value) for name, value in values.items() if name.endswith("_variance")}
+
+
+class DataMoments(NamedTuple):
+    """``E[Y²]`` and ``E[Y]`` of the data that a DEKER makes from a row."""
+
+    square: Tensor
+    mean: Tensor
+
+
+class RowState(NamedTuple):
+    """One unit of a layer, for each row by itself. Tensors are ``... x n x 1``."""
+
+    #: The root of its mean square.
+    std: Tensor
+    #: Without a bias: 1 for a row of zeros that every layer so far has kept at zero, and 0 for other rows.
+    stays_zero: Tensor | None = None
+    #: Of what every layer of a network adds: the bias, together with the injected input if there is one.
+    source_std: Tensor | None = None
+    #: A DEKER's data, and without a bias also those of a row of zeros.
+    data: DataMoments | None = None
+    data_at_zero: DataMoments | None = None
+
+
+class PairState(NamedTuple):
+    """One unit of a layer, for each pair of rows. Tensors are ``... x n x m``.
+
+    The covariance is ``std1 * std2 * (1 - versine)``. Holding the versine keeps the digits of small angles.
+    """
+
+    versine: Tensor
+    #: ``2 - versine`` to full accuracy. It lasts until the first nonlinearity, and only if rows are nearly opposite.
+    coversine: Tensor | None = None
+    #: The tangent kernel over ``std1 * std2``, or ``None`` while no layer is trained.
+    tangent: Tensor | None = None
+    #: The versine of what every layer reads again: a network's injected input, or a DEKER's data.
+    source_versine: Tensor | None = None
+    #: 0 for tied rows and 1 for all others, in a kernel that has to tell them apart.
+    untied: Tensor | None = None
+    #: Whether the input rows are exactly opposite, if any are.
+    opposite: Tensor | None = None
+
+
+class Layer(ABC):
+    """One layer of an infinitely wide model. A subclass is a frozen dataclass, and holds no tensors."""
+
+    #: Work and autograd memory per entry, in ReLU layers.
+    cost = 0
+
+    @abstractmethod
+    def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, Any]:
+        """The next row state, and the row terms: a record of the ``... x n x 1`` tensors that :meth:`pairs` needs."""
+
+    @abstractmethod
+    def pairs(self, state: PairState, left: Any, right: Any) -> PairState:
+        """The next pair state, from both sides' row terms. This is a stage: it must not branch on tensor values."""
+
+    def next_std(self, state: RowState, hyperparameters: Hyperparameters) -> Tensor:
+        """What a solve for the variances iterates. A layer with costly row terms can skip them here."""
+        return self.rows(state, hyperparameters)[0].std
+
+    def nonlinearity_inputs(self, terms: Any) -> Iterator[tuple[Nonlinearity, Tensor]]:
+        """Each nonlinearity in the layer whose moments may be approximate, with the std of its input."""
+        return iter(())

@@ -1,0 +1,231 @@
+"""The way from input rows, through a sequence of layers, to kernel values."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._numerics.angles import Angles, Embedding, exact_angles, gather_pairs, rough_angles
+from .._numerics.fixed_point import Solution
+from .._numerics.pair import safe_sqrt
+from .._numerics.records import map_tensors
+from .._numerics.stages import EAGER, Runner, Step
+from .equilibrium import Equilibrium
+from .layer import Hyperparameters, Layer, PairState, RowState
+from .ties import LayerStage, is_chaotic, start_state
+
+
+class InputLayer(Protocol):
+    """The first layer. It is linear, so its covariance is the inner product of two vectors."""
+
+    @property
+    def biased(self) -> bool: ...
+
+    @property
+    def trained(self) -> bool:
+        """Whether its weights add to the tangent kernel."""
+
+    def embed(self, x: Tensor, hyperparameters: Hyperparameters) -> tuple[Embedding, Embedding | None]:
+        """Each row's vector, and another if later layers read the input again with weights of their own."""
+
+
+class LayerTerms(NamedTuple):
+    """The row terms that meet those of other rows elementwise. Tensors are ``... x n x 1``."""
+
+    #: Those of each layer in turn.
+    layers: tuple[Any, ...]
+    #: Those of the equilibrium's layer, at its fixed point.
+    equilibrium: Any
+    #: The output's standard deviation.
+    std: Tensor
+    #: See :class:`RowState`.
+    stays_zero: Tensor | None
+
+
+class Rows(NamedTuple):
+    """Everything about a set of rows that does not depend on other rows. Tensors are ``... x n x k``."""
+
+    embedding: Embedding
+    source: Embedding | None
+    terms: LayerTerms
+
+
+@dataclass(frozen=True)
+class Recursion:
+    """A kernel's structure: an input layer, some layers, and perhaps one that is repeated for ever.
+
+    This is all that the engine sees of a kernel. It calls :meth:`rows` once, and :meth:`entries` for each tile.
+    """
+
+    input: InputLayer
+    layers: tuple[Layer, ...]
+    equilibrium: Equilibrium | None
+    #: Whether, without a bias, positive multiples of a row stay perfectly correlated.
+    homogeneous: bool
+    #: Whether a rounding error in a correlation near ±1 can grow.
+    needs_exact_angles: bool
+    #: If the layers find versines by subtraction: slower ones, with the same row terms, that keep tiny ones' digits.
+    close_layers: tuple[Layer, ...] | None
+    #: How many times more work than usual it takes to repay compiling. Infinite if it cannot be compiled.
+    compile_effort: float
+
+    @property
+    def cost(self) -> int:
+        """Work and autograd memory per entry, in ReLU layers."""
+        return max(1, sum(layer.cost for layer in self.layers) + (self.equilibrium.cost if self.equilibrium else 0))
+
+    def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> Rows:
+        return self.solve_rows(x, Hyperparameters(hyperparameters))[0]
+
+    def entries(self, left: Rows, right: Rows, run: Runner, known: Tensor | None = None) -> Tensor:
+        """The ``... x n x m`` kernel values between two sets of rows.
+
+        :param known: The same values from an earlier pass, as a start for any solve.
+        """
+        angles = self.angles(left.embedding, right.embedding)
+        state, columns = self.start(angles, left, right), as_columns(right.terms)
+        fragile = self._fragile_pairs(angles, left.terms)
+        if fragile is None:
+            return self._values(self.layers, state, left.terms, columns, run, known)
+
+        # The main pass treats fragile pairs as tied, which keeps them finite, and a second pass replaces them.
+        assert state.untied is not None
+        index = fragile.unbind(-1)
+        held = state._replace(untied=state.untied.index_put(index, state.untied.new_zeros(())))
+        values = self._values(self.layers, held, left.terms, columns, run, known)
+        return values.index_put(index, self._close_values(state, left, right, fragile))
+
+    def solve_rows(self, x: Tensor, hyperparameters: Hyperparameters) -> tuple[Rows, Solution | None]:
+        """The rows and, if there is an equilibrium, the solve for their variances."""
+        embedding, source = self.input.embed(x, hyperparameters)
+        stays_zero = None if self.input.biased else (embedding.offset > 0).to(x.dtype)
+        added = embedding.norm if self._starts_from_source else embedding.offset if source is None else source.norm
+        state = RowState(embedding.norm, stays_zero, source_std=added)
+        layer_terms = []
+        for layer in self.layers:
+            state, terms = layer.rows(state, hyperparameters)
+            layer_terms.append(terms)
+
+        variances = settled_terms = None
+        if self.equilibrium is not None:
+            variances = self.equilibrium.solve_variances(state, hyperparameters)
+            std = safe_sqrt(variances.value)
+            state, settled_terms = self.equilibrium.layer.rows(state._replace(std=std), hyperparameters)
+            state = state._replace(std=std)
+        rows = Rows(embedding, source, LayerTerms(tuple(layer_terms), settled_terms, state.std, state.stays_zero))
+        self._check_accuracy(rows.terms)
+        return rows, variances
+
+    def angles(self, left: Embedding, right: Embedding) -> Angles:
+        if not self.needs_exact_angles:
+            return rough_angles(left, right)
+        return exact_angles(left, right, biased=self.input.biased, homogeneous=self.homogeneous)
+
+    def start(self, angles: Angles, left: Rows, right: Rows) -> PairState:
+        """The state after the input layer."""
+        state = start_state(angles) if self.needs_exact_angles else PairState(angles.versine)
+        if self._starts_from_source:
+            state = state._replace(source_versine=state.versine)
+        elif left.source is not None and right.source is not None:
+            state = state._replace(source_versine=self.angles(left.source, right.source).versine)
+        return state._replace(tangent=1 - state.versine) if self.input.trained else state
+
+    def solve_entries(
+        self, state: PairState, left: LayerTerms, right: LayerTerms, run: Runner, known: Tensor | None = None
+    ) -> tuple[PairState, Solution]:
+        """The state that enters the equilibrium, and the solve for its versines."""
+        assert self.equilibrium is not None
+        for step in _steps(self.layers, left, right):
+            state = (EAGER if _has_opposite_rows(state) else run)(step.stage, state, step.left, step.right)
+        guess = None
+        if known is not None and self.equilibrium.tangent_layer is None:
+            guess = 1 - known / (left.std * right.std).detach()
+        terms = left.equilibrium, right.equilibrium
+        return state, self.equilibrium.solve_versines(state, *terms, run, cusp=self.homogeneous, guess=guess)
+
+    @property
+    def _starts_from_source(self) -> bool:
+        """A network's fixed point has no first layer but its injected input."""
+        return self.equilibrium is not None and not self.layers
+
+    def _values(
+        self,
+        layers: Sequence[Layer],
+        state: PairState,
+        left: LayerTerms,
+        right: LayerTerms,
+        run: Runner,
+        known: Tensor | None = None,
+    ) -> Tensor:
+        if self.equilibrium is None:
+            steps = _steps(layers, left, right)
+        else:
+            state, solution = self.solve_entries(state, left, right, run, known)
+            state, steps = PairState(solution.value, source_versine=state.source_versine), []
+            if (layer := self.equilibrium.tangent_layer) is not None:
+                steps.append(Step(LayerStage(layer, holds_ties=False), left.equilibrium, right.equilibrium, layer.cost))
+        steps.append(Step(_scale, left.std, right.std, cost=0))
+        # Opposite rows are rare, so the runner is spared the second kind of state that they need.
+        while len(steps) > 1 and _has_opposite_rows(state):
+            state = steps.pop(0)(state)
+        values = run.finish(steps, state._replace(coversine=None, opposite=None))
+        if left.stays_zero is None or right.stays_zero is None:
+            return values
+        # A row of zeros was given a tiny length. This removes its trace from the values, and keeps their derivatives.
+        return values - values.detach() * torch.maximum(left.stays_zero, right.stays_zero).detach()
+
+    def _fragile_pairs(self, angles: Angles, left: LayerTerms) -> Tensor | None:
+        """The close pairs for which the layers would blow up the rounding error of a subtraction, if there are any."""
+        if self.close_layers is None or angles.close_pairs is None:
+            return None
+        chaotic = is_chaotic(self.layers, left.layers, left.std).expand_as(angles.versine)
+        pairs = angles.close_pairs[chaotic[angles.close_pairs.unbind(-1)]]
+        return pairs if len(pairs) else None
+
+    def _close_values(self, state: PairState, left: Rows, right: Rows, pairs: Tensor) -> Tensor:
+        assert self.close_layers is not None
+        one, two = gather_pairs(left.terms, right.terms, pairs, state.versine.shape[:-2])
+        # Taking the shorter row first gives both orders of a pair the same rounding errors.
+        swap = torch.gt(*gather_pairs(left.embedding.norm, right.embedding.norm, pairs, state.versine.shape[:-2]))
+        one, two = (map_tensors(lambda a, b: torch.where(swap, b, a), *order) for order in ((one, two), (two, one)))
+        state = map_tensors(lambda tensor: tensor[pairs.unbind(-1)].unsqueeze(-1), state)
+        return self._values(self.close_layers, state, one, two, EAGER).squeeze(-1)
+
+    def _check_accuracy(self, terms: LayerTerms) -> None:
+        """Give each nonlinearity one look at the variances that it meets in all layers."""
+        layers = list(zip(self.layers, terms.layers, strict=True))
+        if self.equilibrium is not None:
+            layers.append((self.equilibrium.layer, terms.equilibrium))
+        # A user's nonlinearity need not be hashable, so they are told apart by identity.
+        nonlinearities, stds = {}, defaultdict(list)
+        for layer, own_terms in layers:
+            for nonlinearity, std in layer.nonlinearity_inputs(own_terms):
+                nonlinearities[id(nonlinearity)] = nonlinearity
+                stds[id(nonlinearity)].append(std)
+        for key, nonlinearity in nonlinearities.items():
+            nonlinearity._check_range(stds[key])
+
+
+def as_columns(terms: LayerTerms) -> LayerTerms:
+    """The terms of the right rows, ``... x 1 x m`` each, so that they broadcast against those of the left."""
+    return map_tensors(lambda term: term.mT, terms)
+
+
+def _steps(layers: Sequence[Layer], left: LayerTerms, right: LayerTerms) -> list[Step]:
+    sides = zip(layers, left.layers, right.layers, strict=True)
+    return [
+        Step(LayerStage(layer, holds_ties=position < len(layers)), left_terms, right_terms, layer.cost)
+        for position, (layer, left_terms, right_terms) in enumerate(sides, start=1)
+    ]
+
+
+def _has_opposite_rows(state: PairState) -> bool:
+    return state.coversine is not None or state.opposite is not None
+
+
+def _scale(state: PairState, left_std: Tensor, right_std: Tensor) -> Tensor:
+    """The last stage of every kernel: the tangent kernel if a layer is trained, and otherwise the covariance."""
+    return left_std * (1 - state.versine if state.tangent is None else state.tangent) * right_std

@@ -1,0 +1,69 @@
+"""How far leave-one-out predictions say that a GP's variances can be trusted."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.stats import chi2
+from sklearn.neighbors import NearestNeighbors
+
+from .._dependencies.threads import GLOBAL_STATE_LOCK
+from ._table import Array
+
+_NEIGHBORS = 30
+# How much of a factor may come from the neighbours. The rest is kept back for an outlier in a quiet region: it leaves
+# no trace in the training rows, and would cost more than all the sharpness there has gained.
+_LOCAL_WEIGHTS = (0.0, 1 / 3, 2 / 3)
+_LEVEL = 0.95
+
+
+@dataclass(frozen=True)
+class VarianceScale:
+    """A factor on a predictive variance: the mean squared standardised residual of nearby training rows.
+
+    :param coordinates: The rows, in the space in which nearness is measured.
+    :param squares: Their squared leave-one-out errors over the variances that were predicted.
+    """
+
+    coordinates: Array
+    squares: Array
+    local_weight: float
+    correction: float = 1.0
+
+    @classmethod
+    def of(cls, coordinates: Array, squares: Array, hyperparameters_per_row: float) -> "VarianceScale":
+        """Takes the local weight with the best log score, corrected so that 95% intervals cover 95% of the rows.
+
+        :param hyperparameters_per_row: Each left-out row helped to choose them, which makes its error a little too
+            small.
+        """
+        candidates = [cls(coordinates, squares, weight) for weight in _LOCAL_WEIGHTS]
+        factors = [candidate._local_mean(None) for candidate in candidates]
+        best = np.argmin([np.log(each).mean() + np.log((squares / each).mean() + 1e-12) for each in factors])
+        scores = np.sort(squares / factors[best])
+        rank = math.ceil(_LEVEL * (len(scores) + 1))
+        # A small table has no 95% quantile. The floor is for one where most errors are 0, which would leave no room
+        # for the others.
+        quantile = max(scores[rank - 1] / chi2.ppf(_LEVEL, 1), 0.5) if rank <= len(scores) else 1.0
+        return replace(candidates[best], correction=quantile / (1 - min(hyperparameters_per_row, 0.5)))
+
+    def __call__(self, coordinates: Array) -> Array:
+        return self.correction * self._local_mean(coordinates)
+
+    def _local_mean(self, coordinates: Array | None) -> Array:
+        """At the training rows, without each one's own residual, if ``coordinates`` is ``None``."""
+        # One more residual, of the size that the GP expects, keeps a perfect fit from claiming no uncertainty.
+        total, rows = self.squares.sum() + 1, len(self.squares)
+        overall = (
+            (total - self.squares) / rows if coordinates is None else np.full(len(coordinates), total / (rows + 1))
+        )
+        count = min(_NEIGHBORS + 1, rows - 1)
+        if count < 2 or not self.local_weight:
+            return overall
+        with GLOBAL_STATE_LOCK:
+            distances, nearest = NearestNeighbors(n_neighbors=count).fit(self.coordinates).kneighbors(coordinates)
+        # The farthest neighbour has no weight, so the factor is continuous. If all are equally far, the overall mean
+        # takes over.
+        weights = 1 - ((distances + 1e-6) / (distances[:, -1:] + 1e-6)) ** 2
+        local = ((weights * self.squares[nearest]).sum(1) + 1e-3 * overall) / (weights.sum(1) + 1e-3)
+        return self.local_weight * local + (1 - self.local_weight) * overall

@@ -1,0 +1,56 @@
+"""What a kernel asks of its inputs."""
+
+import torch
+from torch import Tensor
+
+from .._checks import check_finite
+from .._warnings import warn_numerical
+
+# Rows this many times as far from the origin as from each other leave float32 too few digits for their angles.
+_MAX_OFFSET_OVER_SPREAD = 30
+# Fewer rows than this are often close together by design.
+_MIN_ROWS = 4
+
+
+def active_columns(name: str, x: Tensor, active_dims: Tensor | None) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(x).__name__}. Convert it with torch.as_tensor.")
+    if active_dims is not None:
+        if active_dims.max() >= x.size(-1):
+            raise ValueError(
+                f"active_dims={active_dims.tolist()} needs more features than the {x.size(-1)} of {name}. Pass all "
+                "columns; the kernel selects its own."
+            )
+        x = x.index_select(-1, active_dims)
+    return x.unsqueeze(-1) if x.dim() == 1 else x
+
+
+def check_inputs(x1: Tensor, x2: Tensor, ard_num_dims: int | None) -> None:
+    if torch.jit.is_tracing():
+        return
+    features = x1.size(-1)
+    if features != x2.size(-1) or features == 0:
+        raise ValueError(f"x1 has {features} features and x2 has {x2.size(-1)}. Pass the same columns in both.")
+    if ard_num_dims not in (None, features):
+        raise ValueError(
+            f"The kernel has ard_num_dims={ard_num_dims}, but its inputs have {features} features. Build it "
+            f"with ard_num_dims={features}, or select columns with active_dims."
+        )
+    check_finite("x1", x1)
+    if x2 is not x1:
+        check_finite("x2", x2)
+
+
+@torch.no_grad()
+def warn_if_uncentred(x: Tensor, lengthscale: Tensor) -> None:
+    """Warn about float32 training inputs that all point the same way, as years and timestamps do."""
+    if torch.promote_types(x.dtype, lengthscale.dtype) != torch.float32 or x.size(-2) < _MIN_ROWS:
+        return
+    variance, mean = torch.var_mean(x / lengthscale, dim=-2)
+    spread, offset = variance.sum(-1).sqrt(), mean.norm(dim=-1)
+    if ((spread > 0) & (offset > _MAX_OFFSET_OVER_SPREAD * spread)).any():
+        warn_numerical(
+            f"The inputs lie over {_MAX_OFFSET_OVER_SPREAD} times as far from the origin as from each other. This "
+            "kernel is not stationary, and in float32 it can hardly tell such rows apart. Centre the inputs by "
+            "subtracting their mean, and prefer float64: model.double()."
+        )
