@@ -73,6 +73,7 @@ def run(options: argparse.Namespace, log: ResultLog, name: str, split: int, fit:
         scores = {
             "rmse": np.sqrt(np.mean((mean - y_test) ** 2)),
             "log_likelihood": log_likelihood((mean, std), y_test),
+            # On the test rows that equal no training row. Stored logs know it by this name.
             "without_twins": log_likelihood((mean[new], std[new]), y_test[new]),
             "coverage": 100 * coverage((mean, std), y_test),
             "crps": crps((mean, std), y_test),
@@ -83,17 +84,17 @@ def run(options: argparse.Namespace, log: ResultLog, name: str, split: int, fit:
 
 
 def report(log: ResultLog, name: str, splits: list[int]) -> None:
-    twins = ["without_twins"] * (name == "wine")
+    on_new_rows = ["without_twins"] * (name == "wine")
     rows = []
     for method in (method for _, methods in FITS.values() for method in methods):
         if results := [log[name, split, method] for split in splits if (name, split, method) in log]:
             digits = {"rmse": 5 if name == "naval" else 4 if name == "kin8nm" else 3, "coverage": 1}
-            keys = ["rmse", "log_likelihood", *twins, "coverage"]
+            keys = ["rmse", "log_likelihood", *on_new_rows, "coverage"]
             cells = [mean_and_error([result[key] for result in results], digits.get(key, 3)) for key in keys]
             rows.append([method + " (sparse)" * any(result["sparse"] for result in results), len(results), *cells])
     published = [mean_and_error([value], 2) for value in MC_DROPOUT[name]]
-    rows.append(["MC dropout", 5 if name == "protein" else 20, *published, *[""] * (1 + len(twins))])
-    header = ["Method", "Splits", "RMSE", "Log-likelihood", *["Without twins"] * len(twins), "95% coverage"]
+    rows.append(["MC dropout", 5 if name == "protein" else 20, *published, *[""] * (1 + len(on_new_rows))])
+    header = ["Method", "Splits", "RMSE", "Log-likelihood", *["On new rows"] * len(on_new_rows), "95% coverage"]
     print_table(name, header, rows)
 
 
