@@ -65,8 +65,10 @@ class Search:
                 callback=callback,
                 options={**options, "maxls": self._patience.line_search_steps},
             )
-            self.converged = len(self.history) < max_iter and not self._trails(rival) and self._slope() < _FLAT
+            ended = len(self.history) < max_iter and not self._trails(rival)
+            self.converged = ended and self._is_flat(self._gradient)
             if before - self.loss < self._stall:
+                self.converged = self.converged or (ended and self._patience == THOROUGH and self._is_flat_nearby())
                 break
 
     def _evaluate(self, position: Vector) -> tuple[float, Vector]:
@@ -81,9 +83,20 @@ class Search:
             self.position, self.loss, self._gradient = position.copy(), result[0], result[1].copy()
         return result
 
-    def _slope(self) -> float:
-        downhill = (self.position - self._gradient).clip(self._bounds.lb, self._bounds.ub)
-        return float(np.abs(downhill - self.position).max())
+    def _downhill(self, gradient: Vector) -> Vector:
+        return (self.position - gradient).clip(self._bounds.lb, self._bounds.ub) - self.position
+
+    def _is_flat(self, gradient: Vector) -> bool:
+        return bool(np.abs(self._downhill(gradient)).max() < _FLAT)
+
+    def _is_flat_nearby(self) -> bool:
+        """In a narrow valley the slope is steep even a hair from the floor. This looks for the floor within a stall."""
+        downhill = self._downhill(self._gradient)
+        here = float(self._gradient @ downhill)
+        beyond = self._objective(self.position + min(1, self._stall / -here) * downhill)
+        if beyond is None or (there := beyond[1] @ downhill) < 0:
+            return False
+        return self._is_flat(self._gradient + here / (here - there) * (beyond[1] - self._gradient))
 
     def _trails(self, rival: "Search | None") -> bool:
         age = len(self.history)
