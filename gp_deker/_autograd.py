@@ -44,6 +44,14 @@ def _can_save_plainly() -> bool:
         return False
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Under ``torch.func`` or ``jacobian(..., vectorize=True)`` a tensor may stand for others, and have none."""
+    try:
+        return tensor.data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
 def is_autocast(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 

@@ -6,6 +6,7 @@ the old attributes to today's.
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -97,7 +98,8 @@ def _rows(structure: _Old, group_sizes: tuple[int, ...], flat: tuple[Tensor, ...
     layers: list[Any]
     if hasattr(structure, "family"):
         kind = families._ReLUTerms if structure.family._homogeneous else families._MomentTerms
-        updates = [UpdateTerms(group[0], kind(*group[1:])) for group in groups[1:]]
+        integrate = partial(structure.family._integrate, derivative=False)
+        updates = [UpdateTerms(group[0], kind(*group[1:]), integrate(group[0])) for group in groups[1:]]
         layers = [DataTerms(*groups[0]), *updates] if updates else []
     else:
         layers = [_network_terms(structure, group) for group in groups]
@@ -108,7 +110,10 @@ def _rows(structure: _Old, group_sizes: tuple[int, ...], flat: tuple[Tensor, ...
 
 def _network_terms(structure: _Old, terms: list[Tensor]) -> Any:
     """From ``([std, rms], weights, [bias or input], [skip])``. The last three are relative to the layer's std."""
-    activation = None if structure.activation._homogeneous else ActivationTerms(terms.pop(0), terms.pop(0))
+    activation = None
+    if not structure.activation._homogeneous:
+        integrals = structure.activation._integrate(terms[0], derivative=structure.output == "ntk")
+        activation = ActivationTerms(terms.pop(0), terms.pop(0), integrals)
     skip = terms.pop() if structure.residual else None
     branch = torch.hypot(*terms) if len(terms) == 2 else terms[0]
     serial = activation, SumTerms(terms[0] / branch, terms[1] / branch) if len(terms) == 2 else None

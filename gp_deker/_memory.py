@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
 # Asking the system takes longer than a small kernel matrix does.
 _SMALLEST_CHECKED_BYTES = 2**27
@@ -33,6 +35,14 @@ def free_bytes(device: torch.device) -> int:
 def require_memory(needed: float, device: torch.device, what: str, remedy: str) -> None:
     if needed >= _SMALLEST_CHECKED_BYTES and needed > (free := free_bytes(device)):
         raise MemoryError(f"{what} needs {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free on {device}. {remedy}")
+
+
+def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
+    """``like.new_empty(shape)``, for a tensor that may be large."""
+    if like.device.type != "cpu":
+        return like.new_empty(shape)
+    # NumPy asks the system for huge pages. With small ones, page faults take as long as a kernel matrix does.
+    return torch.from_numpy(np.empty(shape, dtype=f"f{like.element_size()}"))
 
 
 def _cgroup_limits() -> Iterator[int]:

@@ -112,9 +112,7 @@ class RBF(DataMap):
         return (data_mean + data_variance.sqrt() * normal(size)) * waves
 
     def _versine(self, inputs: GaussianPair, *unused_scales: Tensor) -> Tensor:
-        # Equal to -expm1(-2·quarter), which compiled vector code rounds to zero for close rows.
-        quarter = inputs.squared_distance / 4
-        return quarter.tanh() * (1 + torch.exp(-2 * quarter))
+        return -torch.expm1(-inputs.squared_distance / 2)
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,7 +15,7 @@ from torch import Tensor
 from . import activations
 from ._numerics.angles import zero_row_offset
 from ._numerics.pair import GaussianPair
-from .activations._base import Nonlinearity
+from .activations._base import Integrals, Nonlinearity
 from .activations._named import ActivationLike, as_activation
 
 __all__ = ["Bernoulli", "CanonicalLink", "Erf", "Family", "Linear", "ReLU"]
@@ -84,7 +84,9 @@ class CanonicalLink(Family):
         return self.activation(z)
 
     def moments(self, pair: GaussianPair) -> tuple[float, Tensor, Tensor, Tensor]:
-        return 1.0, self.activation.mean(pair.std2), self.activation.mean(pair.std1), self.activation.product(pair)
+        left, right = pair._integrals
+        mean1, mean2 = (left.mean, right.mean) if left else map(self.activation.mean, (pair.std1, pair.std2))
+        return 1.0, mean2, mean1, self.activation.product(pair)
 
     @property
     def min_regularization(self) -> float:
@@ -97,6 +99,10 @@ class CanonicalLink(Family):
     @property
     def _compile_effort(self) -> float:  # type: ignore[override]
         return self.activation._compile_effort
+
+    def _integrate(self, std: Tensor, *, derivative: bool) -> Integrals:
+        integrals = self.activation._integrate(std, derivative=derivative) or Integrals()
+        return integrals._replace(mean=self.activation.mean(std))
 
     def _check_range(self, stds: Sequence[Tensor]) -> None:
         self.activation._check_range(stds)

@@ -11,6 +11,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from matplotlib import pyplot
 
+from gp_deker._engine import policy
+
 matplotlib.use("Agg")
 
 settings.register_profile(
@@ -26,6 +28,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def _seeded_float64():
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_work():
+    """What ``evaluation="auto"`` chooses in a test does not depend on the tests before it."""
+    for history in policy._HISTORIES:
+        history.work, history.failed = 0.0, False
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Models, kernel grids and comparisons that several test files use."""
 
+import contextlib
 import json
 import math
 from functools import partial
@@ -112,6 +113,16 @@ def gradients(output, inputs):
 
 def use_small_tiles(monkeypatch, entries):
     monkeypatch.setattr(tiles, "_MAX_ENTRIES", entries)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def reference_cases(name):

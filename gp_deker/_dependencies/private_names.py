@@ -4,7 +4,8 @@ Each is looked up when it is used, so a library that drops one breaks that use a
 subclasses override, such as ``LinearOperator._matmul`` and ``Module._apply``, stay with those subclasses.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from gpytorch import Module
@@ -13,11 +14,11 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 
-def trace_symbolically(function: Callable[..., Any], replacements: Mapping[Any, Any], examples: list[Tensor]) -> Any:
-    """The graph of ``function`` for any sizes, with some operations replaced. Only compiling needs it."""
+def trace_symbolically(function: Callable[..., Any], examples: list[Tensor]) -> Any:
+    """The graph of ``function`` for any sizes. Only compiling needs it."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    return make_fx(function, replacements, tracing_mode="symbolic")(*examples)
+    return make_fx(function, tracing_mode="symbolic")(*examples)
 
 
 def mark_size_unknown(tensor: Tensor, dimension: int, name: str, typical: int) -> None:
@@ -25,6 +26,22 @@ def mark_size_unknown(tensor: Tensor, dimension: int, name: str, typical: int) -
     from torch._dynamo.decorators import mark_unbacked
 
     mark_unbacked(tensor, dimension, hint_override=typical, shape_id=name)
+
+
+def intercepting(handler: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """A block in which this thread's ATen operators go to ``handler(operator, args, kwargs)``, below autograd."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            # To skip that compiler, torch would import it, which takes longer than building our loops.
+            return False
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handler(operator, args, kwargs or {})
+
+    return Mode()
 
 
 def compiler_cause(error: Exception) -> Exception:

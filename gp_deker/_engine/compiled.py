@@ -1,4 +1,4 @@
-"""Running a recursion's stages, and their pullbacks, through ``torch.compile``.
+"""Running a recursion's stages, and their pullbacks, through ``torch.compile``, which is how an accelerator compiles.
 
 A few layers are compiled as one piece and more of them one by one, so compile time has a bound that does not depend on
 depth. Sizes are marked as unknown to the compiler, so one compilation serves every shape, sizes of 1 included.
@@ -11,34 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._autograd import has_memory
 from .._dependencies.private_names import mark_size_unknown, trace_symbolically
 from .._dependencies.threads import GLOBAL_STATE_LOCK
 from .._numerics.records import Layout, flatten, map_tensors
-from .._numerics.stages import EAGER, Runner, Stage, Step
-from .arctangent import atan2
+from .._numerics.stages import EAGER, Runner, Stage, Step, fuse
 
-# Steps up to this total cost are compiled as one piece. Beyond it, compiling would take ever longer.
-_MAX_FUSED_COST = 5
 # Dimensions of a flat argument: batch, rows, columns.
 _STATE, _LEFT, _RIGHT = "bnm", "bn", "bm"
 _EXAMPLE_SIZES = {"b": 3, "n": 5, "m": 7}
-# The compiler plans its threads and vectors for a tile like this.
+# The compiler plans for a tile like this.
 _TYPICAL_SIZES = {"b": 1, "n": 512, "m": 512}
-_OPTIONS: dict[str, Any] = {
-    # Inductor expands an inlined value again at each use, so its default of 50 takes minutes on a chain of formulas.
-    "realize_opcount_threshold": 3,
-    # Fused multiply-add rounds once where the eager path rounds twice.
-    "cpp.enable_floating_point_contract_flag": "fast",
-    # The guards of torch.compile have already checked the shapes.
-    "size_asserts": False,
-}
-# A pullback reuses so many values that this would split it into dozens of loops over memory.
-_PULLBACK_OPTIONS = _OPTIONS | {
-    "realize_opcount_threshold": 12,
-    "realize_reads_threshold": 99,
-    "max_fusion_size": 999,
-    "cpp.max_horizontal_fusion_size": 999,
-}
+# Inductor expands an inlined value again at each use, so its default of 50 takes minutes on a chain of formulas.
+_OPTIONS: dict[str, Any] = {"realize_opcount_threshold": 12}
 
 _Flat = Callable[..., Sequence[Tensor | None]]
 
@@ -58,20 +43,11 @@ class CompiledRunner(Runner):
         return self._run(stage, _Arguments(state, left, right), needs_values=True)
 
     def finish(self, steps: Sequence[Step], state: Any) -> Tensor:
-        # The last step only scales the entries, so it always joins the one before.
-        first_fused = 0 if sum(step.cost for step in steps) <= _MAX_FUSED_COST else -2
-        for step in steps[:first_fused]:
-            state = self(step.stage, state, step.left, step.right)
-        stages, left, right, _ = zip(*steps[first_fused:], strict=True)
-        return self._run(_Fused(stages), _Arguments(state, left, right), self.needs_values)
+        *first, last = fuse(steps)
+        return self._run(last.stage, _Arguments(super().finish(first, state), last.left, last.right), self.needs_values)
 
     def for_backward(self, gradient: Tensor) -> Runner:
-        try:
-            gradient.data_ptr()
-        except RuntimeError:
-            # Under jacobian(..., vectorize=True) it stands for many gradients, and has no memory for compiled code.
-            return EAGER
-        return replace(self, needs_values=False)
+        return replace(self, needs_values=False) if has_memory(gradient) else EAGER
 
     def execute(self, program: "_Program", arguments: Sequence[Tensor]) -> Sequence[Tensor | None]:
         program.prepare(arguments[0])
@@ -92,25 +68,12 @@ class _Arguments(NamedTuple):
     right: Any
 
 
-@dataclass(frozen=True)
-class _Fused:
-    """Stages one after another. Its row terms are a tuple with those of each."""
-
-    stages: tuple[Stage, ...]
-
-    def __call__(self, state: Any, left: tuple[Any, ...], right: tuple[Any, ...]) -> Any:
-        for stage, left_terms, right_terms in zip(self.stages, left, right, strict=True):
-            state = stage(state, left_terms, right_terms)
-        return state
-
-
 @dataclass
 class _Program:
     """A function of flat arguments with the given dimensions, compiled at its first call."""
 
     function: _Flat
     dimensions: tuple[str, ...]
-    options: dict[str, Any]
     compiled: _Flat | None = None
     failure: Exception | None = None
 
@@ -133,12 +96,11 @@ class _Program:
                 mark_size_unknown(example, position, name, _TYPICAL_SIZES[name])
 
         # Tracing first gives each stage a graph of its own, and so its own allowance of compilations.
-        replacements = {torch.ops.aten.atan2.default: atan2} if like.device.type == "cpu" else {}
         with torch.inference_mode(False), torch.no_grad():
-            graph = trace_symbolically(self.function, replacements, examples())
+            graph = trace_symbolically(self.function, examples())
         graph.graph.eliminate_dead_code()
         graph.recompile()
-        compiled = torch.compile(graph, dynamic=True, fullgraph=True, options=self.options)
+        compiled = torch.compile(graph, dynamic=True, fullgraph=True, options=_OPTIONS)
         compiled(*marked)
         return compiled
 
@@ -160,9 +122,9 @@ class _CompiledStage:
         #: For each tensor of the result, the position of the argument that it is, or ``None`` if it is computed.
         self.passed_on = [positions.get(id(tensor)) for tensor in flatten(result)]
 
-        self.forward = _Program(self._evaluate, self.dimensions, _OPTIONS)
+        self.forward = _Program(self._evaluate, self.dimensions)
         cotangents = (_STATE,) * self.passed_on.count(None)
-        self.pullback = _Program(self._pull_back, self.dimensions + cotangents, _PULLBACK_OPTIONS)
+        self.pullback = _Program(self._pull_back, self.dimensions + cotangents)
 
     def _evaluate(self, *arguments: Tensor) -> list[Tensor]:
         return self._apply_stage(self._broadcastable(arguments))

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from .._autograd import first_order
 from .._numerics.records import Layout, flatten
-from .._numerics.stages import EAGER
+from .._numerics.stages import Runner
 from .._recursions.recursion import Recursion, Rows
 from . import dense
 from .columns import Columns
+from .packing import PackedRows
 from .policy import RunnerChoice
 from .products import bilinear_gradients, multiply
-from .tiles import Tiling, tile_budget
+from .recomputed import flat_batch
+from .tiles import Tiling
 
 # An entry by itself needs its own copy of two rows' terms, and costs about this many entries of a block.
 _PAIRED_COST = 16
@@ -104,7 +106,7 @@ class MatrixFreeOperator(_Unstored):
             # `matmul` calls this method again, with a matrix and grad mode off, and takes care of the gradient.
             return self.matmul(rhs)
         columns = Columns(self.batch_shape, rhs.shape[:-2])
-        product = multiply(*self._tiled(), columns.fold(rhs.to(self.dtype)))
+        product = multiply(*self._tiled(self._terms), columns.fold(rhs.to(self.dtype)))
         return columns.unfold(product, rhs.size(-1)) * self._scale
 
     @torch.no_grad()
@@ -113,20 +115,24 @@ class MatrixFreeOperator(_Unstored):
             left_vecs, right_vecs = left_vecs.unsqueeze(-1), right_vecs.unsqueeze(-1)
         columns = Columns(self.batch_shape, left_vecs.shape[:-2], right_vecs.shape[:-2])
         left, right = columns.fold(left_vecs.to(self.dtype)), columns.fold(right_vecs.to(self.dtype))
-        of_scale, wanted = None, [term.requires_grad for term in self._terms]
+        of_scale = None
         if self._scale.requires_grad:
-            of_scale = (left * multiply(*self._tiled(), right)).sum((-2, -1)).view(self._scale.shape)
-        if not any(wanted):
-            return of_scale, *(None for _ in wanted)
-        of_terms = bilinear_gradients(*self._tiled(), wanted, left * self._scale.reshape(-1, 1, 1), right)
-        return of_scale, *(each.view(term.shape) for each, term in zip(of_terms, self._terms, strict=True))
+            of_scale = (left * multiply(*self._tiled(self._terms), right)).sum((-2, -1)).view(self._scale.shape)
+        if not any(term.requires_grad for term in self._terms):
+            return of_scale, *(None for _ in self._terms)
+        # The tiling takes the terms packed, and autograd unpacks their gradients.
+        leaves = [term.detach().requires_grad_() for term in self._terms]
+        with torch.enable_grad():
+            tiling, terms = self._tiled(leaves)
+        of_terms = bilinear_gradients(tiling, terms, left * self._scale.reshape(-1, 1, 1), right)
+        return of_scale, *torch.autograd.grad(terms, leaves, of_terms)
 
     def to_dense(self) -> Tensor:
         if not self.numel():
             return self._scale.new_zeros(self.shape)
         left = self._plan.layout.fill(self._left)
         right = left if self._symmetric else self._plan.layout.fill(self._right)
-        return dense.matrix(self._plan.recursion, left, right, self._plan.choose_runner) * self._scale
+        return dense.matrix(self._plan.recursion, left, right, self._runner(self._distinct)) * self._scale
 
     def _diagonal(self) -> Tensor:
         return self._paired(self._left, self._right) * self._scale[..., 0]
@@ -162,15 +168,23 @@ class MatrixFreeOperator(_Unstored):
     def _paired(self, left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
         if not left[0].numel():
             return left[0].new_zeros(left[0].shape[:-1])
-        plan = self._plan
-        return dense.paired(plan.recursion, plan.layout.fill(left), plan.layout.fill(right), plan.choose_runner)
+        layout, run = self._plan.layout, self._runner(left[0].shape[:-1].numel())
+        return dense.paired(self._plan.recursion, layout.fill(left), layout.fill(right), run)
 
-    def _tiled(self) -> tuple[Tiling, list[Tensor]]:
-        recursion, shape = self._plan.recursion, (self.batch_shape.numel(), *self.matrix_shape)
-        run = self._plan.choose_runner(recursion, self.numel() // (2 if self._symmetric else 1), self._scale)
-        budget = tile_budget(recursion.cost, self.device, compiled=run is not EAGER)
-        tiling = Tiling(recursion, run, self._plan.layout, shape, self._symmetric, budget)
-        return tiling, [term.reshape(self.batch_shape.numel(), *term.shape[-2:]) for term in self._terms]
+    @property
+    def _distinct(self) -> int:
+        """How many entries have to be computed."""
+        return self.numel() // (2 if self._symmetric else 1)
+
+    def _runner(self, entries: int) -> Runner:
+        features = self._left[0].size(-1)
+        return self._plan.choose_runner(self._plan.recursion, entries, features, self._scale)
+
+    def _tiled(self, terms: Sequence[Tensor]) -> tuple[Tiling, list[Tensor]]:
+        stream = iter(terms)
+        sides = [PackedRows.of(self._plan.layout.fill(stream)) for _ in range(1 if self._symmetric else 2)]
+        tiling = dense.tiling_of(self._plan.recursion, sides, self._runner(self._distinct), self.batch_shape.numel())
+        return tiling, [flat_batch(tensor, self.batch_shape) for side in sides for tensor in side.tensors]
 
 
 def is_matrix_free(operator: LinearOperator | Tensor) -> bool:

@@ -1,11 +1,15 @@
 """When to compile, and when not to store a matrix."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NoReturn
 
+import torch
 from torch import Tensor
 
 from .._dependencies.private_names import compiler_cause
@@ -14,41 +18,69 @@ from .._memory import total_bytes
 from .._numerics.stages import EAGER, Runner
 from .._recursions.recursion import Recursion
 from .compiled import CompiledRunner
+from .generated import LoopRunner, Loops
 from .ranks import Ranks
 
 Evaluation = Literal["auto", "eager", "compiled"]
-#: Picks the runner for a recursion, a number of entries, and a tensor of their dtype and device.
-RunnerChoice = Callable[[Recursion, int, Tensor], Runner]
+#: :func:`choose_runner` for one value of ``evaluation``.
+RunnerChoice = Callable[[Recursion, int, int, Tensor], Runner]
 
 # Work is counted in entries times cost. This much of it takes about as long eagerly as compiling does. So a job that
-# compiles at this point takes at most twice as long as with the best choice. An accelerator does more in that time.
-_WORK_THAT_REPAYS_COMPILING = {"cpu": 7e8, "cuda": 2e10}
-# Below this, the fixed cost of a compiled call outweighs its speed.
-_SMALLEST_COMPILED_CALL = 100_000
+# compiles at this point takes at most twice as long as with the best choice.
+_WORK_THAT_REPAYS_COMPILING = {"cpu": 1e7, "cuda": 2e10}
+# An eager call's many small operations take as long as this much work.
+_WORK_OF_A_CALL = 30_000
+# A call with gradients in the hyperparameters is a step of training, which will have about this many.
+_TRAINING_STEPS = 100
+# Smaller calls always stay eager, so that a toy example gives the same bits whatever came before it.
+_FEWEST_ENTRIES = 100
+# With more features than this for each unit of cost, the time goes to multiplying rows, which torch does faster.
+_WIDEST_ROWS = 200
+# Below this work, launching the pieces that torch.compile has made takes longer than they save.
+_SMALLEST_LAUNCH = 100_000
 # A dense fit or prediction holds about five matrices at once.
 _LARGEST_STORED_FRACTION = 1 / 8
 
+_IN_A_SEARCH = ContextVar("in_a_search", default=False)
+
 
 @dataclass
-class _EagerWork:
-    """The eager work done so far on one recursion, in one dtype on one device."""
+class _History:
+    """The work done so far on one recursion, in one dtype on one device."""
 
-    key: tuple[object, ...]
-    total: float = 0.0
+    recursion: Recursion
+    dtype: torch.dtype
+    device: torch.device
+    work: float = 0.0
     failed: bool = False
 
+    @cached_property
+    def loops(self) -> Loops:
+        return Loops(self.recursion, self.dtype)
+
     def carry_on_eagerly(self, error: Exception) -> None:
-        if not any(done.failed for done in _EAGER_WORK):
+        if not self.failed:
+            self.failed = True
             warnings.warn(
-                f"gp_deker could not compile a kernel and carries on eagerly, with the same results. {_explain(error)} "
-                "evaluation='eager' silences this.",
+                f"gp_deker could not compile a kernel and carries on eagerly, with the same results. "
+                f"{self._explain(error)} evaluation='eager' silences this.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        self.failed = True
+
+    def refuse(self, error: Exception) -> NoReturn:
+        message = f"evaluation='compiled' failed. {self._explain(error)} Or use evaluation='auto' or 'eager'."
+        raise RuntimeError(message) from error
+
+    def _explain(self, error: Exception) -> str:
+        error = compiler_cause(error)
+        cause = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+        remedy = "Write the moments in common elementwise torch operations, with no branch on values."
+        return f"{type(error).__name__}: {cause}. {remedy}{'' if self.device.type == 'cpu' else ' A GPU needs Triton.'}"
 
 
-_EAGER_WORK: list[_EagerWork] = []
+# A list, since a user's activation need not be hashable.
+_HISTORIES: list[_History] = []
 
 
 def is_too_large_to_store(batch: int, rows: int, columns: int, like: Tensor) -> bool:
@@ -58,36 +90,61 @@ def is_too_large_to_store(batch: int, rows: int, columns: int, like: Tensor) -> 
     return batch * rows * columns * like.element_size() > _LARGEST_STORED_FRACTION * total_bytes(like.device)
 
 
-def choose_runner(evaluation: Evaluation, recursion: Recursion, entries: int, like: Tensor) -> Runner:
-    """The runner for a matrix with this many distinct entries, of the dtype and device of ``like``."""
-    work = entries * recursion.cost
-    if evaluation == "eager" or recursion.compile_effort == math.inf:
+@contextlib.contextmanager
+def in_a_search() -> Iterator[None]:
+    """On a CPU, have this thread's ``"auto"`` go by size alone.
+
+    A search magnifies rounding differences, so it would not repeat itself if the choice depended on earlier calls.
+    """
+    token = _IN_A_SEARCH.set(True)
+    try:
+        yield
+    finally:
+        _IN_A_SEARCH.reset(token)
+
+
+def choose_runner(evaluation: Evaluation, recursion: Recursion, entries: int, features: int, like: Tensor) -> Runner:
+    """The runner for this many distinct entries. ``like`` requires a gradient if the hyperparameters do."""
+    on_cpu = like.device.type == "cpu"
+    # Anomaly detection is to name the operation that gave a NaN, and a loop has none.
+    if evaluation == "eager" or torch.is_anomaly_enabled() or (not on_cpu and recursion.compile_effort == math.inf):
         return EAGER
-    on_failure: Callable[[Exception], None] = _refuse
-    if evaluation == "auto":
-        if work < _SMALLEST_COMPILED_CALL:
-            return EAGER
-        key = (recursion, like.dtype, like.device)
-        done = next((done for done in _EAGER_WORK if done.key == key), None)
-        if done is None:
-            _EAGER_WORK.append(done := _EagerWork(key))
-        done.total += work / recursion.compile_effort
-        if done.failed or done.total < _WORK_THAT_REPAYS_COMPILING.get(like.device.type, math.inf):
-            return EAGER
-        on_failure = done.carry_on_eagerly
-    return CompiledRunner(on_failure)
+    history = _history_of(recursion, like)
+    if evaluation == "compiled":
+        history.work = math.inf
+    elif history.failed or not (
+        _repays_loops(history, entries, features, like) if on_cpu else _repays_compiler(history, entries)
+    ):
+        return EAGER
+    on_failure = history.refuse if evaluation == "compiled" else history.carry_on_eagerly
+    return LoopRunner(history.loops, on_failure) if on_cpu else CompiledRunner(on_failure)
 
 
-def _refuse(error: Exception) -> NoReturn:
-    raise RuntimeError(
-        f"evaluation='compiled' failed. {_explain(error)} Or use evaluation='auto' or 'eager'."
-    ) from error
+def _repays_loops(history: _History, entries: int, features: int, like: Tensor) -> bool:
+    work = entries * history.recursion.cost
+    if entries < _FEWEST_ENTRIES or features > _WIDEST_ROWS * history.recursion.cost:
+        return False
+    if not _IN_A_SEARCH.get():
+        steps = _TRAINING_STEPS if like.requires_grad and torch.is_grad_enabled() else 1
+        history.work += work * steps + _WORK_OF_A_CALL
+    # A fit is seldom the only one, so it is enough that two would repay the build.
+    elif 2 * _TRAINING_STEPS * (work + _WORK_OF_A_CALL) >= _WORK_THAT_REPAYS_COMPILING["cpu"]:
+        history.work = math.inf
+    else:
+        return False
+    return history.work >= _WORK_THAT_REPAYS_COMPILING["cpu"]
 
 
-def _explain(error: Exception) -> str:
-    error = compiler_cause(error)
-    cause = next(iter(str(error).strip().splitlines()), "").rstrip(".")
-    return (
-        f"torch.compile raised {type(error).__name__}: {cause}. It needs a C++ compiler on a CPU or Triton on a GPU, "
-        "and moments that do not branch on tensor values."
-    )
+def _repays_compiler(history: _History, entries: int) -> bool:
+    if (work := entries * history.recursion.cost) < _SMALLEST_LAUNCH:
+        return False
+    history.work += work / history.recursion.compile_effort
+    return history.work >= _WORK_THAT_REPAYS_COMPILING.get(history.device.type, math.inf)
+
+
+def _history_of(recursion: Recursion, like: Tensor) -> _History:
+    for history in reversed(_HISTORIES):
+        if history.dtype == like.dtype and history.device == like.device and history.recursion == recursion:
+            return history
+    _HISTORIES.append(new := _History(recursion, like.dtype, like.device))
+    return new

@@ -14,21 +14,12 @@ from .tiles import Tile, Tiling, tile_budget
 def multiply(tiling: Tiling, terms: Sequence[Tensor], vectors: Tensor) -> Tensor:
     """The matrix times ``batch x columns x t`` vectors."""
     terms, vectors = [term.detach() for term in terms], vectors.contiguous()
-    batch, rows, _ = tiling.shape
-    result = vectors.new_zeros(batch, rows, vectors.size(-1))
-    for tile in _own_tiles(tiling, vectors.device):
-        values = tiling.values(tile, terms)
-        result[tile.batch, tile.rows].baddbmm_(values, vectors[tile.batch, tile.columns])
-        if tile.mirrored:
-            mirrored = values[..., -tile.mirrored :].mT
-            result[tile.batch, tile.mirror.rows].baddbmm_(mirrored, vectors[tile.batch, tile.rows])
+    result = _own_tiles(tiling, vectors.device).product(terms, vectors)
     return result if Ranks.current is None else Ranks.current.add_up(Task.PRODUCT, result, terms, [vectors])
 
 
-def bilinear_gradients(
-    tiling: Tiling, terms: Sequence[Tensor], wanted: Sequence[bool], left: Tensor, right: Tensor
-) -> list[Tensor]:
-    """The terms' gradients of ``Σₜ leftₜᵀ·matrix·rightₜ``, zero for those that are not wanted."""
+def bilinear_gradients(tiling: Tiling, terms: Sequence[Tensor], left: Tensor, right: Tensor) -> list[Tensor]:
+    """The terms' gradients of ``Σₜ leftₜᵀ·matrix·rightₜ``."""
 
     def cotangent(tile: Tile) -> Tensor:
         part = left[tile.batch, tile.rows] @ right[tile.batch, tile.columns].mT
@@ -37,7 +28,7 @@ def bilinear_gradients(
         return part
 
     with full_precision(left.device):
-        parts = _own_tiles(tiling, left.device).pull_back(terms, wanted, cotangent, known=None)
+        parts = _own_tiles(tiling, left.device).pull_back(terms, [True] * len(terms), cotangent, known=None)
     gradients = [torch.zeros_like(term) if part is None else part for part, term in zip(parts, terms, strict=True)]
     if Ranks.current is None:
         return gradients

@@ -1,20 +1,19 @@
-"""Cutting a batch of matrices into tiles, and the value and pullback of one tile."""
+"""Cutting a batch of matrices into tiles, and computing it and its pullback tile by tile."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._autograd import full_precision
-from .._numerics.records import Layout
+from .._memory import allocate
 from .._numerics.stages import Runner
 from .._recursions.recursion import Recursion
+from .packing import Packing
 
 # On a CPU a tile's temporaries should stay in cache, and all its layers, kept for backward, in about 100 MB.
 _MAX_ENTRIES = 160_000
@@ -31,13 +30,6 @@ def tile_budget(cost: int, device: torch.device, compiled: bool = False) -> int:
     entries = min(_MAX_ENTRIES, max(1024, _MAX_ENTRIES_TIMES_COST // cost))
     entries *= _COMPILED_FACTOR if compiled else 1
     return entries if device.type == "cpu" else entries * _ACCELERATOR_FACTOR
-
-
-@functools.cache
-def _keep_tiles_on_the_heap() -> None:
-    # glibc holds on to freed memory in proportion to the largest block it has seen freed, up to 32 MB. Without one
-    # such block it hands every tile's temporaries back to the system, and the next tile faults them in again.
-    np.empty(31 * 2**20, dtype=np.uint8)
 
 
 class Tile(NamedTuple):
@@ -72,15 +64,14 @@ def _split(start: int, stop: int, longest: int) -> list[slice]:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A ``batch x rows x columns`` matrix, as a function of flat row terms that are ``batch x n x k`` each.
+    """A ``batch x rows x columns`` matrix, as a function of the tensors of packed rows, ``batch x n x k`` each.
 
     The terms of the left rows come first. Those of the right rows follow, unless the matrix is symmetric.
     """
 
     recursion: Recursion
     run: Runner
-    #: Of one side's :class:`Rows`.
-    layout: Layout
+    packing: Packing
     shape: tuple[int, int, int]
     symmetric: bool
     budget: int
@@ -89,7 +80,6 @@ class Tiling:
     ranks: int = 1
 
     def __iter__(self) -> Iterator[Tile]:
-        _keep_tiles_on_the_heap()
         return islice(self._all_tiles(), self.rank, None, self.ranks)
 
     def _all_tiles(self) -> Iterator[Tile]:
@@ -108,8 +98,45 @@ class Tiling:
                 beyond_diagonal = max(0, across.stop - max(across.start, down.stop))
                 yield Tile(part, down, across, beyond_diagonal if self.symmetric else 0)
 
+    def result(self, terms: Sequence[Tensor]) -> Tensor:
+        """The whole matrix."""
+        result = allocate(self.shape, terms[0])
+        terms = [term.detach() for term in terms]
+        for tile in self:
+            values = self.values(tile, terms)
+            result[tile.entries] = values
+            if tile.mirrored:
+                result[tile.mirror.entries] = values[..., -tile.mirrored :].mT
+        return result
+
+    def gradients(
+        self, terms: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor, known: Tensor | None
+    ) -> list[Tensor | None]:
+        """The terms' gradients, given the whole matrix's."""
+
+        def cotangent(tile: Tile) -> Tensor:
+            part = part_of(gradient, tile.entries)
+            if tile.mirrored:
+                part = part.clone(memory_format=torch.contiguous_format)
+                part.narrow(-1, -tile.mirrored, tile.mirrored).add_(gradient[tile.mirror.entries].mT)
+            return part
+
+        return self.pull_back(terms, wanted, cotangent, known)
+
+    def product(self, terms: Sequence[Tensor], vectors: Tensor) -> Tensor:
+        """The tiles' part of the matrix times ``batch x columns x t`` vectors."""
+        batch, rows, _ = self.shape
+        result = vectors.new_zeros(batch, rows, vectors.size(-1))
+        for tile in self:
+            values = self.values(tile, terms)
+            result[tile.batch, tile.rows].baddbmm_(values, vectors[tile.batch, tile.columns])
+            if tile.mirrored:
+                mirrored = values[..., -tile.mirrored :].mT
+                result[tile.batch, tile.mirror.rows].baddbmm_(mirrored, vectors[tile.batch, tile.rows])
+        return result
+
     def values(self, tile: Tile, terms: Sequence[Tensor]) -> Tensor:
-        return self._entries([terms[i][index] for i, index in self._locations(tile, len(terms))], self.run)
+        return self._entries(self._pieces(tile, terms), self.run)
 
     def pull_back(
         self, terms: Sequence[Tensor], wanted: Sequence[bool], cotangent: Callable[[Tile], Tensor], known: Tensor | None
@@ -118,17 +145,13 @@ class Tiling:
         gradients: list[Tensor | None] = [None] * len(terms)
         terms = [term.detach() for term in terms]
         for tile in self:
-            locations, of_tile = self._locations(tile, len(terms)), cotangent(tile)
-            pieces = [terms[i][index].requires_grad_(wanted[i]) for i, index in locations]
-            with torch.enable_grad():
-                run = self.run.for_backward(of_tile)
-                values = self._entries(pieces, run, None if known is None else known[tile.entries])
-            if not values.requires_grad:
-                continue
-            leaves = [piece for piece in pieces if piece.requires_grad]
-            with full_precision(values.device):
-                parts = torch.autograd.grad(values, leaves, of_tile, allow_unused=True)
-            for part, (i, index) in zip(parts, [(i, index) for i, index in locations if wanted[i]], strict=True):
+            locations, start = (
+                self._locations(*tile.entries, len(terms)),
+                None if known is None else known[tile.entries],
+            )
+            needed = [wanted[i] for i, _ in locations]
+            parts = self._pull_back_tile(tile, self._pieces(tile, terms), needed, cotangent(tile), start)
+            for part, (i, index) in zip(parts, locations, strict=True):
                 if part is not None:
                     total = gradients[i]
                     if total is None:
@@ -137,13 +160,27 @@ class Tiling:
                     part_of(total, index).add_(part)
         return gradients
 
-    def _locations(self, tile: Tile, terms: int) -> list[tuple[int, tuple[slice, slice]]]:
-        """Which term, and which part of it, goes into each argument of the tile."""
+    def _pull_back_tile(
+        self, tile: Tile, pieces: list[Tensor], wanted: list[bool], cotangent: Tensor, known: Tensor | None
+    ) -> list[Tensor | None]:
+        leaves = [piece.requires_grad_() for piece, is_wanted in zip(pieces, wanted, strict=True) if is_wanted]
+        with torch.enable_grad():
+            values = self._entries(pieces, self.run.for_backward(cotangent), known)
+        if not values.requires_grad:
+            return [None] * len(pieces)
+        with full_precision(values.device):
+            parts = iter(torch.autograd.grad(values, leaves, cotangent, allow_unused=True))
+        return [next(parts) if is_wanted else None for is_wanted in wanted]
+
+    def _pieces(self, tile: Tile, terms: Sequence[Tensor]) -> list[Tensor]:
+        return [terms[i][index] for i, index in self._locations(*tile.entries, len(terms))]
+
+    def _locations(self, batch: Any, rows: Any, columns: Any, terms: int) -> list[tuple[int, tuple[Any, Any]]]:
+        """Which term, and which part of it, goes into each argument of some entries."""
         count = terms if self.symmetric else terms // 2
-        left = [(i, (tile.batch, tile.rows)) for i in range(count)]
-        return left + [(i, (tile.batch, tile.columns)) for i in range(terms - count, terms)]
+        return [(i, (batch, rows)) for i in range(count)] + [(i, (batch, columns)) for i in range(terms - count, terms)]
 
     def _entries(self, pieces: Sequence[Tensor], run: Runner, known: Tensor | None = None) -> Tensor:
         stream = iter(pieces)
         with full_precision(pieces[0].device):
-            return self.recursion.entries(self.layout.fill(stream), self.layout.fill(stream), run, known)
+            return self.recursion.entries(self.packing.unpack(stream), self.packing.unpack(stream), run, known)

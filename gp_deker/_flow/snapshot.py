@@ -57,8 +57,9 @@ class Snapshot:
 
     @property
     def matrix_free(self) -> bool:
-        unstored = any(kernel._is_matrix_free(self.features, self.features) for kernel in own_kernels(self._prior))
-        return unstored and self.features.size(-2) > SolverOptions.from_settings().cholesky_size
+        batch, rows = self.features.shape[:-2].numel(), self.features.size(-2)
+        unstored = any(kernel._is_matrix_free(batch, rows, rows, self.features) for kernel in own_kernels(self._prior))
+        return unstored and rows > SolverOptions.from_settings().cholesky_size
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -58,11 +58,15 @@ def embed(x: Tensor, scale: Tensor, bias_std: Tensor | None) -> Embedding:
     return Embedding(x.expand_as(scaled), scale.expand_as(scaled), offset, norm, vectors)
 
 
+def rough_versine(product: Tensor, norm1: Tensor, norm2: Tensor) -> Tensor:
+    return 1 - product * (norm1.reciprocal() * norm2.reciprocal())
+
+
 def rough_angles(left: Embedding, right: Embedding) -> Angles:
     """From a matrix product, with an absolute error of a few roundings in the versine. No rows count as tied."""
     if min(left.norm.size(-2), right.norm.size(-2)) <= left.vector.size(-1):
         # There are fewer products than coordinates, so it is cheaper to normalise afterwards.
-        return Angles(1 - left.vector @ right.vector.mT * (left.norm.reciprocal() * right.norm.reciprocal().mT))
+        return Angles(rough_versine(left.vector @ right.vector.mT, left.norm, right.norm.mT))
     rows = left.direction
     columns = (rows if left.vector is right.vector else right.direction).mT
     if rows.dim() == columns.dim() == 3 and rows.size(0) == columns.size(0):
@@ -79,9 +83,8 @@ def exact_angles(left: Embedding, right: Embedding, *, biased: bool, homogeneous
     # A trace must record the general route, whatever its example inputs need.
     tracing = torch.jit.is_tracing()
 
-    # The product's error in the angle is eps/θ, which is too much within this margin of 0 or 2.
     limits = torch.finfo(versine.dtype)
-    margin, rough = limits.eps ** (1 / 3), versine.detach()
+    margin, rough = _margin(versine.dtype), versine.detach()
     lowest, highest = (0.0, 2.0) if tracing else (extreme.item() for extreme in torch.aminmax(rough))
     any_opposite = highest > 2 - margin
     if not (lowest < margin or any_opposite):
@@ -115,6 +118,21 @@ def exact_angles(left: Embedding, right: Embedding, *, biased: bool, homogeneous
     return Angles(
         versine.index_put(index, refined), coversine, has_ties, close if close is not None and len(close) else None
     )
+
+
+def screen_angles(rough: Tensor, equal: Tensor) -> tuple[Angles, Tensor]:
+    """The elementwise part of :func:`exact_angles`, and 1 for each pair that needs the rest of it.
+
+    :param equal: 1 for equal rows, and otherwise 0.
+    """
+    near = torch.minimum(rough, 2 - rough).detach() < _margin(rough.dtype)
+    # A pair that is left out gets a right angle, which keeps its place finite.
+    return Angles(torch.where(near, 1 - equal, rough), has_ties=True), torch.where(near, 1 - equal, 0.0)
+
+
+def _margin(dtype: torch.dtype) -> float:
+    """A product's error in the angle is eps/θ, which is too much for a versine within this of 0 or 2."""
+    return torch.finfo(dtype).eps ** (1 / 3)
 
 
 def gather_pairs(left: Record, right: Record, pairs: Tensor, batch_shape: torch.Size) -> tuple[Record, Record]:

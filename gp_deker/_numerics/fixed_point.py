@@ -51,17 +51,15 @@ def solve(
 ) -> Solution:
     """The fixed point between 0 and ``upper`` of a stage from a :class:`Point` to a new value.
 
-    Gradients reach the constants, the row terms and whatever ``update`` closes over.
+    Gradients reach the constants and the row terms.
 
     :param moving: 1 for the entries to solve for, and 0 for those to hold at their start.
     :param noise_power: The update's rounding error is about ``eps * value ** noise_power``.
     """
-    step, iterations = _NewtonStep(update, noise_power, unbounded=upper == math.inf), 0
+    step = _NewtonStep(update, noise_power, unbounded=upper == math.inf)
     with torch.no_grad():
-        search = _Search(start, torch.zeros_like(start.value), torch.full_like(start.value, upper), moving)
-        while iterations < MAX_ITERATIONS and search.moving.amax() > 0:
-            search = run(step, search, left, right)
-            iterations += 1
+        below, above = run.inline(_Bracket(upper), start.value)
+        search, iterations = run.repeat(step, _Search(start, below, above, moving), left, right, MAX_ITERATIONS)
         root = start._replace(value=search.point.value)
         # A value that has overflowed is reported by whoever checks the result.
         if iterations == MAX_ITERATIONS and (unsettled := int(search.moving[root.value.isfinite()].sum())):
@@ -78,11 +76,24 @@ def solve(
 
     if not torch.is_grad_enabled():
         return Solution(root.value, iterations, linearize)
-    # By the implicit function theorem, a change of the update moves the fixed point by that over 1 - slope.
-    slope = linearize().slope
-    gain = torch.where(slope < 1, moving / (1 - slope), 0.0)
-    image = run(update, root, left, right)
-    return Solution(torch.addcmul(root.value, gain, image - image.detach()), iterations, linearize)
+    with torch.no_grad():
+        slope = run(_Linearize(update), root, left, right).slope
+    value = run.inline(_with_implicit_gradient, root.value, run(update, root, left, right), slope, moving)
+    return Solution(value, iterations, linearize)
+
+
+def _with_implicit_gradient(root: Tensor, image: Tensor, slope: Tensor, moving: Tensor) -> Tensor:
+    """By the implicit function theorem, a change of the update moves the fixed point by that over 1 - slope."""
+    gain = torch.where((slope < 1) & (moving > 0), 1 / (1 - slope), 0.0)
+    return torch.addcmul(root, gain, image - image.detach())
+
+
+@dataclass(frozen=True)
+class _Bracket:
+    upper: float
+
+    def __call__(self, start: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.zeros_like(start), torch.full_like(start, self.upper)
 
 
 class _Search(NamedTuple):

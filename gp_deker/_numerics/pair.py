@@ -22,6 +22,9 @@ class GaussianPair:
     :param coversine: One plus their correlation, if it is known better than ``2 - versine``.
     """
 
+    # For each side, what the nonlinearity has integrated beforehand, if anything.
+    _integrals: tuple[Any, Any] = (None, None)
+
     def __init__(self, std1: Tensor, std2: Tensor, versine: Tensor, coversine: Tensor | None = None) -> None:
         self.std1 = std1
         self.std2 = std2
@@ -69,6 +72,10 @@ class GaussianPair:
             return angle
         slope = torch.where(sine > 0, sine.reciprocal(), 0.0)
         return torch.addcmul(angle, slope, self.versine - self.versine.detach())
+
+    def _with_integrals(self, left: Any, right: Any) -> "GaussianPair":
+        self._integrals = left, right
+        return self
 
     def _scaled(self, factor: float) -> "GaussianPair":
         return GaussianPair(factor * self.std1, factor * self.std2, self.versine, self._coversine)

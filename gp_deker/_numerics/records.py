@@ -1,4 +1,4 @@
-"""Records of tensors: a tensor, ``None``, or a tuple or named tuple of those, nested to any depth."""
+"""Records of tensors: a tensor, ``None``, or a tuple, named tuple or dict of those, nested to any depth."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
@@ -13,11 +13,14 @@ class Layout(NamedTuple):
 
     kind: type
     fields: tuple["Layout", ...] = ()
+    keys: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, record: Any) -> "Layout":
         if isinstance(record, tuple):
             return cls(type(record), tuple(map(cls.of, record)))
+        if isinstance(record, dict):
+            return cls(dict, tuple(map(cls.of, record.values())), tuple(record))
         return cls(type(None) if record is None else Tensor)
 
     def fill(self, tensors: Iterable[Tensor]) -> Any:
@@ -25,14 +28,18 @@ class Layout(NamedTuple):
         return self._fill(iter(tensors))
 
     def _fill(self, tensors: Iterator[Tensor]) -> Any:
-        if not issubclass(self.kind, tuple):
-            return next(tensors) if self.kind is Tensor else None
-        return tuple.__new__(self.kind, [field._fill(tensors) for field in self.fields])
+        if issubclass(self.kind, tuple):
+            return tuple.__new__(self.kind, [field._fill(tensors) for field in self.fields])
+        if self.kind is dict:
+            return {key: field._fill(tensors) for key, field in zip(self.keys, self.fields, strict=True)}
+        return next(tensors) if self.kind is Tensor else None
 
 
 def flatten(record: Any) -> list[Tensor]:
-    if isinstance(record, tuple):
-        return [tensor for field in record for tensor in flatten(field)]
+    if isinstance(record, tuple | dict):
+        return [
+            tensor for field in (record.values() if isinstance(record, dict) else record) for tensor in flatten(field)
+        ]
     return [] if record is None else [record]
 
 

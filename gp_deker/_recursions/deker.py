@@ -11,7 +11,7 @@ from torch import Tensor
 from .._numerics.angles import Embedding, embed
 from .._numerics.magnify import Zoom, magnified_versine, squared_separation
 from .._numerics.pair import GaussianPair, safe_sqrt
-from ..activations._base import Nonlinearity
+from ..activations._base import Integrals, Nonlinearity
 from ..data_maps import DataMap
 from ..families import Family
 from .equilibrium import Equilibrium
@@ -42,8 +42,8 @@ class Features:
     biased: bool
     trained = False
 
-    def embed(self, x: Tensor, hyperparameters: Hyperparameters) -> tuple[Embedding, None]:
-        return embed(x, hyperparameters["lengthscale"].reciprocal(), hyperparameters.stds.get("bias_variance")), None
+    def embed(self, x: Tensor, lengthscale: Tensor, hyperparameters: Hyperparameters) -> tuple[Embedding, None]:
+        return embed(x, lengthscale.reciprocal(), hyperparameters.stds.get("bias_variance")), None
 
 
 class DataTerms(NamedTuple):
@@ -63,7 +63,9 @@ class Data(Layer):
 
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, DataTerms]:
         norm, zero = state.std, state.std.new_zeros(())
-        variance, mean = (hyperparameters.get(name, zero).expand_as(norm) for name in ("data_variance", "data_mean"))
+        variance, mean = (
+            hyperparameters.values.get(name, zero).expand_as(norm) for name in ("data_variance", "data_mean")
+        )
         data = self._moments(norm, variance, mean)
         at_zero = None if state.stays_zero is None else self._moments(torch.zeros_like(norm), variance, mean)
         return state._replace(data=data, data_at_zero=at_zero), DataTerms(norm, safe_sqrt(data.square), variance, mean)
@@ -92,6 +94,7 @@ class UpdateTerms(NamedTuple):
     std: Tensor
     #: The record that the family's ``_row_terms`` gives.
     family: Any
+    integrals: Integrals | None
 
 
 @dataclass(frozen=True)
@@ -107,16 +110,18 @@ class Update(Layer):
 
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, UpdateTerms]:
         assert state.data is not None
-        rms, terms = self._rms_and_terms(state.std, state.data)
+        rms, family_terms = self._rms_and_terms(state.std, state.data)
         if state.stays_zero is not None and state.data_at_zero is not None:
             # What the first update keeps at zero, all later ones do.
             unmoved = self._gradient_square(torch.zeros_like(rms), state.data_at_zero) == 0
             state = state._replace(stays_zero=state.stays_zero * unmoved, data_at_zero=None)
-        return state._replace(std=rms / hyperparameters["regularization"]), terms
+        terms = UpdateTerms(state.std, family_terms, self.family._integrate(state.std, derivative=False))
+        return state._replace(std=rms / hyperparameters.values["regularization"]), terms
 
     def pairs(self, state: PairState, left: UpdateTerms, right: UpdateTerms) -> PairState:
         assert state.source_versine is not None
         pair = GaussianPair(left.std, right.std, state.versine, state.coversine)
+        pair = pair._with_integrals(left.integrals, right.integrals)
         versine = self.family._versine(pair, state.source_versine, left.family, right.family)
         if self.magnify:
             versine = self._magnified(versine, pair, state.source_versine, left.family, right.family)
@@ -124,7 +129,7 @@ class Update(Layer):
 
     def next_std(self, state: RowState, hyperparameters: Hyperparameters) -> Tensor:
         assert state.data is not None
-        return safe_sqrt(self._gradient_square(state.std, state.data)) / hyperparameters["regularization"]
+        return safe_sqrt(self._gradient_square(state.std, state.data)) / hyperparameters.values["regularization"]
 
     def nonlinearity_inputs(self, terms: UpdateTerms) -> Iterator[tuple[Nonlinearity, Tensor]]:
         yield self.family, terms.std
@@ -132,9 +137,9 @@ class Update(Layer):
     def _gradient_square(self, std: Tensor, data: DataMoments) -> Tensor:
         return self.family._gradient_product(GaussianPair.identical(std), data.square, data.mean, data.mean)
 
-    def _rms_and_terms(self, std: Tensor, data: DataMoments) -> tuple[Tensor, UpdateTerms]:
+    def _rms_and_terms(self, std: Tensor, data: DataMoments) -> tuple[Tensor, Any]:
         rms = safe_sqrt(self._gradient_square(std, data))
-        return rms, UpdateTerms(std, self.family._row_terms(std, safe_sqrt(data.square), data.mean, rms))
+        return rms, self.family._row_terms(std, safe_sqrt(data.square), data.mean, rms)
 
     def _magnified(self, versine: Tensor, pair: GaussianPair, data_versine: Tensor, left: Any, right: Any) -> Tensor:
         def versine_at(zoom: Zoom) -> Tensor:
@@ -143,7 +148,7 @@ class Update(Layer):
             mean1, mean2 = zoom.values(left.data_mean, right.data_mean)
             _, one = self._rms_and_terms(apart.std1, DataMoments(rms1.square(), mean1))
             _, two = self._rms_and_terms(apart.std2, DataMoments(rms2.square(), mean2))
-            return self.family._versine(apart, zoom.factor * data_versine, one.family, two.family)
+            return self.family._versine(apart, zoom.factor * data_versine, one, two)
 
         data_gap = (left.data_rms - right.data_rms).square() + (left.data_mean - right.data_mean).square()
         separation = squared_separation(pair) + data_versine + data_gap / (left.data_rms * right.data_rms)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._numerics.fixed_point import Point, Solution, solve
 from .._numerics.pair import safe_sqrt
-from .._numerics.stages import EAGER, Runner
+from .._numerics.stages import Runner
 from .layer import Hyperparameters, Layer, PairState, RowState
 from .ties import hold_ties
 
@@ -41,13 +41,11 @@ class Equilibrium:
     tangent_layer: Layer | None
     cost: int
 
-    def solve_variances(self, state: RowState, hyperparameters: Hyperparameters) -> Solution:
-        def update(variance: Point, left: None, right: None) -> Tensor:
-            return self.layer.next_std(state._replace(std=safe_sqrt(variance.value)), hyperparameters).square()
-
+    def solve_variances(self, state: RowState, hyperparameters: Hyperparameters, run: Runner) -> Solution:
+        update = _VarianceUpdate(self.layer)
         with torch.no_grad():
-            start = update(Point(state.std.square()), None, None)
-        return solve(update, Point(start), None, None, EAGER, moving=torch.ones_like(start))
+            start, moving = run.inline(update.start, state, hyperparameters)
+        return solve(update, Point(start, state), hyperparameters, None, run, moving=moving)
 
     def solve_versines(
         self, state: PairState, left: Any, right: Any, run: Runner, *, cusp: bool, guess: Tensor | None = None
@@ -61,17 +59,21 @@ class Equilibrium:
         """
         update = _VersineUpdate(self.layer)
         with torch.no_grad():
-            start = hold_ties(state._replace(versine=torch.ones_like(state.versine))).versine
-            if state.opposite is not None:
-                image = run(update, Point(torch.full_like(start, 2.0), state.source_versine), left, right)
-                start = torch.where(
-                    state.opposite & (hold_ties(state._replace(versine=image)).versine == 2), 2.0, start
-                )
-            moving = (start == 1).to(start.dtype)
-            if guess is not None:
-                start = torch.where(start == 1, guess.clamp(0, 2), start)
+            start, moving = run.inline(update.start, state, left, right, guess)
         point = Point(start, state.source_versine)
         return solve(update, point, left, right, run, moving=moving, upper=2.0, noise_power=0.5 * cusp)
+
+
+@dataclass(frozen=True)
+class _VarianceUpdate:
+    layer: Layer
+
+    def __call__(self, point: Point, hyperparameters: Hyperparameters, right: None) -> Tensor:
+        return self.layer.next_std(point.constants._replace(std=safe_sqrt(point.value)), hyperparameters).square()
+
+    def start(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[Tensor, Tensor]:
+        """Where the search starts, and which values it moves."""
+        return self(Point(state.std.square(), state), hyperparameters, None), torch.ones_like(state.std)
 
 
 @dataclass(frozen=True)
@@ -80,3 +82,12 @@ class _VersineUpdate:
 
     def __call__(self, point: Point, left: Any, right: Any) -> Tensor:
         return self.layer.pairs(PairState(point.value, source_versine=point.constants), left, right).versine
+
+    def start(self, state: PairState, left: Any, right: Any, guess: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Where the search starts, and which values it moves."""
+        start = hold_ties(state._replace(versine=torch.ones_like(state.versine))).versine
+        if state.opposite is not None:
+            image = self(Point(torch.full_like(start, 2.0), state.source_versine), left, right)
+            start = torch.where(state.opposite & (hold_ties(state._replace(versine=image)).versine == 2), 2.0, start)
+        moving = start == 1
+        return start if guess is None else torch.where(moving, guess.clamp(0, 2), start), moving.to(start.dtype)

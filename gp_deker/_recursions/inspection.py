@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER
-from .layer import Hyperparameters, PairState
-from .recursion import Recursion, as_columns
+from .layer import PairState, as_columns
+from .recursion import Recursion
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,11 @@ class FixedPointReport:
 def inspect_fixed_point(
     recursion: Recursion, x1: Tensor, x2: Tensor, hyperparameters: Mapping[str, Tensor]
 ) -> FixedPointReport:
-    (left, variances1), (right, variances2) = (
-        recursion.solve_rows(x, Hyperparameters(hyperparameters)) for x in (x1, x2)
-    )
+    (left, variances1), (right, variances2) = (recursion.solve_rows(x, hyperparameters, EAGER) for x in (x1, x2))
     assert recursion.equilibrium is not None
     assert variances1 is not None
     assert variances2 is not None
-    start = recursion.start(recursion.angles(left.embedding, right.embedding), left, right)
+    start = recursion.start(recursion.angles(left.embedding, right.embedding), recursion.source_angles(left, right))
     _, entries = recursion.solve_entries(start, left.terms, as_columns(right.terms), EAGER)
 
     iterations, residual, rate = 0, 0.0, 0.0
@@ -48,9 +47,10 @@ def inspect_fixed_point(
     # A row that is paired with itself, but not marked as tied, finds the limit from beside the diagonal.
     jump = 0.0
     for terms in (left.terms, right.terms):
-        zeros = torch.zeros_like(terms.std)
+        terms = map_tensors(lambda term: term.unsqueeze(-2), terms)
+        zeros, own = torch.zeros_like(terms.std), terms.equilibrium
         beside = PairState(zeros, source_versine=zeros)
-        limit = recursion.equilibrium.solve_versines(beside, terms.equilibrium, terms.equilibrium, EAGER, cusp=False)
+        limit = recursion.equilibrium.solve_versines(beside, own, as_columns(own), EAGER, cusp=False)
         jumps = limit.value if terms.stays_zero is None else limit.value * (1 - terms.stays_zero)
         jump = max(jump, float(jumps.max()))
     return FixedPointReport(iterations, residual, rate, jump if jump > torch.finfo(x1.dtype).eps ** 0.5 else 0.0)

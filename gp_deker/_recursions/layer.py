@@ -1,22 +1,27 @@
 """What a layer is, and the two states that it advances: one row's, and a pair of rows'."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._numerics.pair import safe_sqrt
+from .._numerics.records import Record, map_tensors
 from ..activations._base import Nonlinearity
 
 
-class Hyperparameters(dict[str, Tensor]):
-    """A kernel's hyperparameters by name, ``... x 1 x k`` each. A removed term is missing."""
+class Hyperparameters(NamedTuple):
+    """A kernel's hyperparameters by name, ``... x 1 x 1`` each, without the lengthscale. A removed term is missing."""
 
-    def __init__(self, values: Mapping[str, Tensor]) -> None:
-        super().__init__(values)
-        #: The square root of each variance, under the variance's name, computed once for all layers.
-        self.stds = {name: safe_sqrt(value) for name, value in values.items() if name.endswith("_variance")}
+    values: dict[str, Tensor]
+    #: The square root of each variance, under the variance's name, computed once for all layers.
+    stds: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, values: dict[str, Tensor]) -> "Hyperparameters":
+        stds = {name: safe_sqrt(value) for name, value in values.items() if name.endswith("_variance")}
+        return cls(values, stds)
 
 
 class DataMoments(NamedTuple):
@@ -67,7 +72,7 @@ class Layer(ABC):
 
     @abstractmethod
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, Any]:
-        """The next row state, and the row terms: a record of the ``... x n x 1`` tensors that :meth:`pairs` needs."""
+        """The next row state, and the row terms: a record of the ``... x n x k`` tensors that :meth:`pairs` needs."""
 
     @abstractmethod
     def pairs(self, state: PairState, left: Any, right: Any) -> PairState:
@@ -80,3 +85,8 @@ class Layer(ABC):
     def nonlinearity_inputs(self, terms: Any) -> Iterator[tuple[Nonlinearity, Tensor]]:
         """Each nonlinearity in the layer whose moments may be approximate, with the std of its input."""
         return iter(())
+
+
+def as_columns(terms: Record) -> Record:
+    """The terms of the right rows, ``... x k x m`` each, so that they broadcast against those of the left."""
+    return map_tensors(lambda term: term.mT, terms)

@@ -59,5 +59,6 @@ class Architecture:
         )
 
     def _layer(self, trained: bool, magnify: bool = False) -> NetworkLayer:
-        layer = Serial((Activate(self.activation, magnify), Dense(self.biased, self.injected, trained)))
+        activate = Activate(self.activation, self.train == "all", magnify)
+        layer = Serial((activate, Dense(self.biased, self.injected, trained)))
         return Residual(layer, self.residual) if self.residual else layer

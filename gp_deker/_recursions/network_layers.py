@@ -12,7 +12,7 @@ from torch import Tensor
 from .._numerics.angles import Embedding, embed
 from .._numerics.magnify import Zoom, magnified_versine, squared_separation
 from .._numerics.pair import GaussianPair
-from ..activations._base import Activation, Nonlinearity
+from ..activations._base import Activation, Integrals, Nonlinearity
 from .layer import Hyperparameters, Layer, PairState, RowState
 
 
@@ -53,8 +53,10 @@ class Input:
     injected: bool
     trained: bool
 
-    def embed(self, x: Tensor, hyperparameters: Hyperparameters) -> tuple[Embedding, Embedding | None]:
-        scale = hyperparameters["lengthscale"].reciprocal() / math.sqrt(x.size(-1))
+    def embed(
+        self, x: Tensor, lengthscale: Tensor, hyperparameters: Hyperparameters
+    ) -> tuple[Embedding, Embedding | None]:
+        scale = lengthscale.reciprocal() / math.sqrt(x.size(-1))
 
         def through(weight_variance: str) -> Embedding:
             return embed(x, hyperparameters.stds[weight_variance] * scale, hyperparameters.stds.get("bias_variance"))
@@ -70,6 +72,7 @@ class ActivationTerms(NamedTuple):
 
     std: Tensor
     rms: Tensor
+    integrals: Integrals | None = None
 
 
 # A homogeneous activation gives the same angle at every scale.
@@ -80,10 +83,12 @@ _ANY_SCALE = ActivationTerms(torch.ones(()), torch.ones(()))
 class Activate(NetworkLayer):
     """``φ(h)``, for a Gaussian h. A homogeneous φ, such as ReLU, acts on the angle alone and needs no row terms.
 
+    :param below_trained: Whether the layers below are trained, so that a tangent kernel passes through.
     :param magnify: Whether to spend three times the work on keeping the digits of tiny versines.
     """
 
     activation: Activation
+    below_trained: bool
     magnify: bool = False
 
     @property
@@ -91,7 +96,8 @@ class Activate(NetworkLayer):
         return self.activation._cost
 
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, ActivationTerms | None]:
-        terms = ActivationTerms(state.std, self.activation._rms(state.std))
+        integrals = self.activation._integrate(state.std, derivative=self.below_trained)
+        terms = ActivationTerms(state.std, self.activation._rms(state.std), integrals)
         if state.stays_zero is not None and not self.activation._vanishes_at_zero:
             state = state._replace(stays_zero=torch.zeros_like(state.stays_zero))
         return state._replace(std=terms.rms), None if self.activation._homogeneous else terms
@@ -100,6 +106,7 @@ class Activate(NetworkLayer):
         if left is None or right is None:
             left = right = _ANY_SCALE
         pair = GaussianPair(left.std, right.std, state.versine, state.coversine)
+        pair = pair._with_integrals(left.integrals, right.integrals)
         versine = self.activation._versine(pair, left.rms, right.rms)
         if self.magnify:
             versine = magnified_versine(lambda zoom: self._versine_at(zoom, pair), versine, squared_separation(pair))

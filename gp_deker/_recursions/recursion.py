@@ -2,19 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from .._autograd import full_precision
 from .._numerics.angles import Angles, Embedding, exact_angles, gather_pairs, rough_angles
 from .._numerics.fixed_point import Solution
 from .._numerics.pair import safe_sqrt
 from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER, Runner, Step
 from .equilibrium import Equilibrium
-from .layer import Hyperparameters, Layer, PairState, RowState
+from .layer import Hyperparameters, Layer, PairState, RowState, as_columns
 from .ties import LayerStage, is_chaotic, start_state
 
 
@@ -28,12 +29,14 @@ class InputLayer(Protocol):
     def trained(self) -> bool:
         """Whether its weights add to the tangent kernel."""
 
-    def embed(self, x: Tensor, hyperparameters: Hyperparameters) -> tuple[Embedding, Embedding | None]:
+    def embed(
+        self, x: Tensor, lengthscale: Tensor, hyperparameters: Hyperparameters
+    ) -> tuple[Embedding, Embedding | None]:
         """Each row's vector, and another if later layers read the input again with weights of their own."""
 
 
 class LayerTerms(NamedTuple):
-    """The row terms that meet those of other rows elementwise. Tensors are ``... x n x 1``."""
+    """The row terms that meet those of other rows elementwise. Tensors are ``... x n x k``."""
 
     #: Those of each layer in turn.
     layers: tuple[Any, ...]
@@ -58,6 +61,7 @@ class Recursion:
     """A kernel's structure: an input layer, some layers, and perhaps one that is repeated for ever.
 
     This is all that the engine sees of a kernel. It calls :meth:`rows` once, and :meth:`entries` for each tile.
+    Their elementwise parts, :meth:`solve_rows` and :meth:`values`, leave all arithmetic to a runner.
     """
 
     input: InputLayer
@@ -69,7 +73,7 @@ class Recursion:
     needs_exact_angles: bool
     #: If the layers find versines by subtraction: slower ones, with the same row terms, that keep tiny ones' digits.
     close_layers: tuple[Layer, ...] | None
-    #: How many times more work than usual it takes to repay compiling. Infinite if it cannot be compiled.
+    #: How many times more work than usual it takes to repay ``torch.compile``. Infinite if it cannot be compiled.
     compile_effort: float
 
     @property
@@ -78,7 +82,10 @@ class Recursion:
         return max(1, sum(layer.cost for layer in self.layers) + (self.equilibrium.cost if self.equilibrium else 0))
 
     def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> Rows:
-        return self.solve_rows(x, Hyperparameters(hyperparameters))[0]
+        with full_precision(x.device):
+            rows, _ = self.solve_rows(x, hyperparameters, EAGER)
+            self._check_accuracy(rows.terms)
+        return rows
 
     def entries(self, left: Rows, right: Rows, run: Runner, known: Tensor | None = None) -> Tensor:
         """The ``... x n x m`` kernel values between two sets of rows.
@@ -86,51 +93,55 @@ class Recursion:
         :param known: The same values from an earlier pass, as a start for any solve.
         """
         angles = self.angles(left.embedding, right.embedding)
-        state, columns = self.start(angles, left, right), as_columns(right.terms)
+        state, columns = self.start(angles, self.source_angles(left, right)), as_columns(right.terms)
         fragile = self._fragile_pairs(angles, left.terms)
         if fragile is None:
-            return self._values(self.layers, state, left.terms, columns, run, known)
+            return self.values(state, left.terms, columns, run, known)
 
         # The main pass treats fragile pairs as tied, which keeps them finite, and a second pass replaces them.
         assert state.untied is not None
         index = fragile.unbind(-1)
         held = state._replace(untied=state.untied.index_put(index, state.untied.new_zeros(())))
-        values = self._values(self.layers, held, left.terms, columns, run, known)
+        values = self.values(held, left.terms, columns, run, known)
         return values.index_put(index, self._close_values(state, left, right, fragile))
 
-    def solve_rows(self, x: Tensor, hyperparameters: Hyperparameters) -> tuple[Rows, Solution | None]:
-        """The rows and, if there is an equilibrium, the solve for their variances."""
-        embedding, source = self.input.embed(x, hyperparameters)
-        stays_zero = None if self.input.biased else (embedding.offset > 0).to(x.dtype)
+    def solve_rows(self, x: Tensor, values: Mapping[str, Tensor], run: Runner) -> tuple[Rows, Solution | None]:
+        """The rows for these values of the hyperparameters and, if there is an equilibrium, its solve for them."""
+        others = {name: value for name, value in values.items() if name != "lengthscale"}
+        hyperparameters = run.inline(Hyperparameters.of, others)
+        embedding, source = run.inline(self.input.embed, x, values["lengthscale"], hyperparameters)
+        stays_zero = None if self.input.biased else run.inline(_is_zero_row, embedding.offset)
         added = embedding.norm if self._starts_from_source else embedding.offset if source is None else source.norm
         state = RowState(embedding.norm, stays_zero, source_std=added)
         layer_terms = []
         for layer in self.layers:
-            state, terms = layer.rows(state, hyperparameters)
+            state, terms = run.inline(layer.rows, state, hyperparameters)
             layer_terms.append(terms)
 
         variances = settled_terms = None
         if self.equilibrium is not None:
-            variances = self.equilibrium.solve_variances(state, hyperparameters)
-            std = safe_sqrt(variances.value)
-            state, settled_terms = self.equilibrium.layer.rows(state._replace(std=std), hyperparameters)
+            variances = self.equilibrium.solve_variances(state, hyperparameters, run)
+            std = run.inline(safe_sqrt, variances.value)
+            state, settled_terms = run.inline(self.equilibrium.layer.rows, state._replace(std=std), hyperparameters)
             state = state._replace(std=std)
-        rows = Rows(embedding, source, LayerTerms(tuple(layer_terms), settled_terms, state.std, state.stays_zero))
-        self._check_accuracy(rows.terms)
-        return rows, variances
+        terms = LayerTerms(tuple(layer_terms), settled_terms, state.std, state.stays_zero)
+        return Rows(embedding, source, terms), variances
 
     def angles(self, left: Embedding, right: Embedding) -> Angles:
         if not self.needs_exact_angles:
             return rough_angles(left, right)
         return exact_angles(left, right, biased=self.input.biased, homogeneous=self.homogeneous)
 
-    def start(self, angles: Angles, left: Rows, right: Rows) -> PairState:
+    def source_angles(self, left: Rows, right: Rows) -> Angles | None:
+        return None if left.source is None or right.source is None else self.angles(left.source, right.source)
+
+    def start(self, angles: Angles, source: Angles | None) -> PairState:
         """The state after the input layer."""
         state = start_state(angles) if self.needs_exact_angles else PairState(angles.versine)
         if self._starts_from_source:
             state = state._replace(source_versine=state.versine)
-        elif left.source is not None and right.source is not None:
-            state = state._replace(source_versine=self.angles(left.source, right.source).versine)
+        elif source is not None:
+            state = state._replace(source_versine=source.versine)
         return state._replace(tangent=1 - state.versine) if self.input.trained else state
 
     def solve_entries(
@@ -146,22 +157,12 @@ class Recursion:
         terms = left.equilibrium, right.equilibrium
         return state, self.equilibrium.solve_versines(state, *terms, run, cusp=self.homogeneous, guess=guess)
 
-    @property
-    def _starts_from_source(self) -> bool:
-        """A network's fixed point has no first layer but its injected input."""
-        return self.equilibrium is not None and not self.layers
-
-    def _values(
-        self,
-        layers: Sequence[Layer],
-        state: PairState,
-        left: LayerTerms,
-        right: LayerTerms,
-        run: Runner,
-        known: Tensor | None = None,
+    def values(
+        self, state: PairState, left: LayerTerms, right: LayerTerms, run: Runner, known: Tensor | None = None
     ) -> Tensor:
+        """The kernel values, from the state after the input layer. The right terms are :func:`as_columns`."""
         if self.equilibrium is None:
-            steps = _steps(layers, left, right)
+            steps = _steps(self.layers, left, right)
         else:
             state, solution = self.solve_entries(state, left, right, run, known)
             state, steps = PairState(solution.value, source_versine=state.source_versine), []
@@ -174,8 +175,12 @@ class Recursion:
         values = run.finish(steps, state._replace(coversine=None, opposite=None))
         if left.stays_zero is None or right.stays_zero is None:
             return values
-        # A row of zeros was given a tiny length. This removes its trace from the values, and keeps their derivatives.
-        return values - values.detach() * torch.maximum(left.stays_zero, right.stays_zero).detach()
+        return run.inline(_without_zero_rows, values, left.stays_zero, right.stays_zero)
+
+    @property
+    def _starts_from_source(self) -> bool:
+        """A network's fixed point has no first layer but its injected input."""
+        return self.equilibrium is not None and not self.layers
 
     def _fragile_pairs(self, angles: Angles, left: LayerTerms) -> Tensor | None:
         """The close pairs for which the layers would blow up the rounding error of a subtraction, if there are any."""
@@ -192,7 +197,8 @@ class Recursion:
         swap = torch.gt(*gather_pairs(left.embedding.norm, right.embedding.norm, pairs, state.versine.shape[:-2]))
         one, two = (map_tensors(lambda a, b: torch.where(swap, b, a), *order) for order in ((one, two), (two, one)))
         state = map_tensors(lambda tensor: tensor[pairs.unbind(-1)].unsqueeze(-1), state)
-        return self._values(self.close_layers, state, one, two, EAGER).squeeze(-1)
+        state, one, two = map_tensors(lambda tensor: tensor.unsqueeze(-2), (state, one, two))
+        return replace(self, layers=self.close_layers).values(state, one, as_columns(two), EAGER)[:, 0, 0]
 
     def _check_accuracy(self, terms: LayerTerms) -> None:
         """Give each nonlinearity one look at the variances that it meets in all layers."""
@@ -209,11 +215,6 @@ class Recursion:
             nonlinearity._check_range(stds[key])
 
 
-def as_columns(terms: LayerTerms) -> LayerTerms:
-    """The terms of the right rows, ``... x 1 x m`` each, so that they broadcast against those of the left."""
-    return map_tensors(lambda term: term.mT, terms)
-
-
 def _steps(layers: Sequence[Layer], left: LayerTerms, right: LayerTerms) -> list[Step]:
     sides = zip(layers, left.layers, right.layers, strict=True)
     return [
@@ -224,6 +225,15 @@ def _steps(layers: Sequence[Layer], left: LayerTerms, right: LayerTerms) -> list
 
 def _has_opposite_rows(state: PairState) -> bool:
     return state.coversine is not None or state.opposite is not None
+
+
+def _is_zero_row(offset: Tensor) -> Tensor:
+    return (offset > 0).to(offset.dtype)
+
+
+def _without_zero_rows(values: Tensor, left_stays_zero: Tensor, right_stays_zero: Tensor) -> Tensor:
+    """A row of zeros was given a tiny length. This removes its trace from the values, and keeps their derivatives."""
+    return values - values.detach() * torch.maximum(left_stays_zero, right_stays_zero).detach()
 
 
 def _scale(state: PairState, left_std: Tensor, right_std: Tensor) -> Tensor:

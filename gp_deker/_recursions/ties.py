@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._numerics.angles import Angles
-from .layer import Layer, PairState
+from .._numerics.records import map_tensors
+from .layer import Layer, PairState, as_columns
 
 # Below this amplification, the rounding error of a small versine stays within a thousand roundings of the result.
 _HARMLESS_GAIN = 1e3
@@ -47,9 +48,10 @@ class LayerStage:
 @torch.no_grad()
 def is_chaotic(layers: Sequence[Layer], terms: Sequence[Any], like: Tensor) -> Tensor:
     """For each row, whether these layers blow up a tiny angle to it. ``like`` has the shape of a row term."""
+    terms, like = map_tensors(lambda term: term.unsqueeze(-2), (tuple(terms), like))
     angle = torch.full_like(like, 100 * torch.finfo(like.dtype).eps)
     state, chaotic = PairState(angle, source_versine=angle), torch.zeros_like(like, dtype=torch.bool)
     for layer, own_terms in zip(layers, terms, strict=True):
-        state = layer.pairs(state, own_terms, own_terms)
+        state = layer.pairs(state, own_terms, as_columns(own_terms))
         chaotic = chaotic | (state.versine.abs() > _HARMLESS_GAIN * angle)
-    return chaotic
+    return chaotic.squeeze(-2)

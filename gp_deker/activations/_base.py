@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,15 @@ from torch import Tensor
 from .._component import Component
 from .._numerics.pair import GaussianPair, safe_sqrt
 from ._quadrature import hermite_rule
+
+
+class Integrals(NamedTuple):
+    """What a nonlinearity finds by quadrature, once for each row. Tensors are ``... x n x k``."""
+
+    mean: Tensor | None = None
+    #: The Hermite coefficients of the function, and of its derivative.
+    series: Tensor | None = None
+    derivative_series: Tensor | None = None
 
 
 class Nonlinearity(Component):
@@ -19,8 +29,12 @@ class Nonlinearity(Component):
     _homogeneous = False
     # Work and memory per entry, in ReLU layers.
     _cost = 2
-    # How many times more work than usual it takes to repay compiling.
+    # How many times more work than usual it takes to repay ``torch.compile``.
     _compile_effort = 1.0
+
+    def _integrate(self, std: Tensor, *, derivative: bool) -> Integrals | None:
+        """The moments get the result back in their pair's ``_integrals``, with those of the right side transposed."""
+        return None
 
     def _check_range(self, stds: Sequence[Tensor]) -> None:
         """Warn if the moments are inaccurate at these standard deviations."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._autograd import value_and_slope
 from .._numerics.pair import GaussianPair, safe_sqrt
 from .._warnings import warn_numerical
-from ._base import Activation
+from ._base import Activation, Integrals
 from ._closed_forms import closed_form_of
 from ._quadrature import hermite_rule
 
@@ -38,7 +38,7 @@ class Elementwise(Activation):
     terms: int = 64
     tolerance: float = 1e-3
 
-    # The series is a longer chain than the compiler can take, and the function may be any Python.
+    # The series is a longer chain than ``torch.compile`` can take.
     _compile_effort = math.inf
 
     def __post_init__(self) -> None:
@@ -72,10 +72,12 @@ class Elementwise(Activation):
         return self.function(z.clone())
 
     def product(self, pair: GaussianPair) -> Tensor:
-        return self._series(self, pair)
+        left, right = pair._integrals
+        return self._sum(self, pair, left and left.series, right and right.series)
 
     def derivative_product(self, pair: GaussianPair) -> Tensor:
-        return self._series(self._derivative, pair)
+        left, right = pair._integrals
+        return self._sum(self._derivative, pair, left and left.derivative_series, right and right.derivative_series)
 
     def error(self, variance: Tensor | float) -> Tensor:
         """Estimate the worst error of either moment at this variance, relative to its value at correlation 1.
@@ -91,6 +93,10 @@ class Elementwise(Activation):
             unresolved = coefficients[..., -2:].sum(-1) + (coefficients - finer).abs().sum(-1)
             errors.append(unresolved / coefficients.sum(-1))
         return torch.maximum(*errors)
+
+    def _integrate(self, std: Tensor, *, derivative: bool) -> Integrals:
+        derivative_series = self._coefficients(self._derivative, std[..., 0]) if derivative else None
+        return Integrals(series=self._coefficients(self, std[..., 0]), derivative_series=derivative_series)
 
     def _derivative(self, z: Tensor) -> Tensor:
         if torch.jit.is_tracing():
@@ -113,11 +119,15 @@ class Elementwise(Activation):
         noise = 64 * torch.finfo(std.dtype).eps * energies.sum(-1, keepdim=True)
         return torch.cat([coefficients, safe_sqrt(torch.where(remainders > noise, remainders, 0.0))], dim=-1)
 
-    def _series(self, function: _Function, pair: GaussianPair) -> Tensor:
-        left = self._coefficients(function, pair.std1)
-        right = left if pair.std2 is pair.std1 else self._coefficients(function, pair.std2)
+    def _sum(self, function: _Function, pair: GaussianPair, left: Tensor | None, right: Tensor | None) -> Tensor:
+        """The series, from the coefficients that :meth:`_integrate` has given, if the pair has them."""
+        if left is None or right is None:
+            ones = self._coefficients(function, pair.std1).unbind(-1)
+            twos = ones if pair.std2 is pair.std1 else self._coefficients(function, pair.std2).unbind(-1)
+        else:
+            ones, twos = left.split(1, dim=-1), right.contiguous().split(1, dim=-2)
         total = torch.zeros_like(pair.correlation)
-        for one, two in zip(left.unbind(-1)[::-1], right.unbind(-1)[::-1], strict=True):
+        for one, two in zip(ones[::-1], twos[::-1], strict=True):
             total = torch.addcmul(total * pair.correlation, one, two)
         return total
 

@@ -19,9 +19,11 @@ from .._component import list_choices
 from .._engine import dense
 from .._engine.matrix_free import MatrixFreeOperator
 from .._engine.policy import Evaluation, choose_runner, is_too_large_to_store
+from .._engine.recomputed import batch_shape_of
 from .._memory import require_memory
+from .._numerics.stages import EAGER
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point
-from .._recursions.recursion import Recursion, Rows
+from .._recursions.recursion import Recursion
 from ._deferred_error import DeferredError
 from ._input_checks import active_columns, check_inputs, warn_if_uncentred
 from ._parameters import ParameterizedKernel
@@ -136,7 +138,7 @@ class RecursiveKernel(ParameterizedKernel):
             )
         if last_dim_is_batch:
             x1, x2 = x1.mT.unsqueeze(-1), x2.mT.unsqueeze(-1)
-            hyperparameters = {name: value.mT.unsqueeze(-1) for name, value in hyperparameters.items()}
+            hyperparameters = _same_batch({name: each.mT.unsqueeze(-1) for name, each in hyperparameters.items()})
         if not (x1.numel() and x2.numel()):
             scaled = x1 / hyperparameters["lengthscale"]
             return (scaled * x2).sum(-1) if diag else scaled @ x2.mT
@@ -144,19 +146,9 @@ class RecursiveKernel(ParameterizedKernel):
         recursion, is_gram = self._recursion(), _interchangeable(x1, x2)
         if is_gram and self.training and not (diag or torch.jit.is_tracing()):
             warn_if_uncentred(x1, hyperparameters["lengthscale"])
-        left = self._rows(recursion, x1, hyperparameters)
-        right = left if is_gram else self._rows(recursion, x2, hyperparameters)
-        runner = functools.partial(choose_runner, self.evaluation)
-        if diag or torch.jit.is_tracing() or not self._is_matrix_free(left.embedding.norm, right.embedding.norm):
-            result = (dense.paired if diag else dense.matrix)(recursion, left, right, runner)
-            bounds = [result]
-        else:
-            result = MatrixFreeOperator.between(recursion, left, right, runner)
-            with torch.no_grad():
-                # No entry exceeds the largest variance.
-                sides = [left] if left is right else [left, right]
-                bounds = [dense.paired(recursion, side, side, runner) for side in sides]
-        if not torch.jit.is_tracing() and not all(map(is_finite, bounds)):
+        self._check_size(recursion, x1, x2)
+        result, bounds = self._compute(recursion, x1, x1 if is_gram else x2, hyperparameters, diag)
+        if not all(map(is_finite, bounds)):
             values = ", ".join(f"{name}={value.detach().max():.3g}" for name, value in hyperparameters.items())
             raise NanError(
                 f"{type(self).__name__} overflowed {result.dtype} at depth={self.depth} with {values} and inputs up "
@@ -165,24 +157,38 @@ class RecursiveKernel(ParameterizedKernel):
             )
         return result
 
-    def _rows(self, recursion: Recursion, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> Rows:
+    def _compute(
+        self, recursion: Recursion, x1: Tensor, x2: Tensor, hyperparameters: dict[str, Tensor], diag: bool
+    ) -> tuple[Tensor | LinearOperator, list[Tensor]]:
+        """The result, and tensors that are finite if it is."""
+        lengthscale, runner = hyperparameters["lengthscale"], functools.partial(choose_runner, self.evaluation)
+        if torch.jit.is_tracing():
+            return dense.between(recursion, x1, x2, hyperparameters, EAGER, diag=diag), []
+        batch, rows, columns = batch_shape_of(x1, x2, lengthscale).numel(), x1.size(-2), x2.size(-2)
+        if diag or not self._is_matrix_free(batch, rows, columns, x1):
+            entries = batch * rows if diag else batch * rows * columns // (2 if x1 is x2 else 1)
+            run = runner(recursion, entries, x1.size(-1), lengthscale)
+            result = dense.between(recursion, x1, x2, hyperparameters, run, diag=diag)
+            return result, [result]
+        sides = [recursion.rows(x, hyperparameters) for x in ([x1] if x1 is x2 else [x1, x2])]
+        with torch.no_grad():
+            # No entry exceeds the largest variance.
+            bounds = [dense.paired(recursion, side, side, EAGER) for side in sides]
+        return MatrixFreeOperator.between(recursion, sides[0], sides[-1], runner), bounds
+
+    def _check_size(self, recursion: Recursion, x1: Tensor, x2: Tensor) -> None:
         if not torch.jit.is_tracing():
-            rows = x.shape[:-1].numel()
-            needed = rows * len(recursion.layers) * _NUMBERS_FOR_A_ROW * x.element_size()
-            require_memory(needed, x.device, f"depth={self.depth} on {rows} rows", "Lower the depth.")
+            rows = max(x1.shape[:-1].numel(), x2.shape[:-1].numel())
+            needed = rows * len(recursion.layers) * _NUMBERS_FOR_A_ROW * x1.element_size()
+            require_memory(needed, x1.device, f"depth={self.depth} on {rows} rows", "Lower the depth.")
         elif self.depth == math.inf:
             raise RuntimeError(
                 "torch.jit.trace cannot record a kernel with depth=math.inf, whose number of iterations depends on "
                 "the inputs. Use a finite depth."
             )
-        with full_precision(x.device):
-            return recursion.rows(x, hyperparameters)
 
-    def _is_matrix_free(self, left: Tensor, right: Tensor) -> bool:
-        if self.matrix_free is not None:
-            return self.matrix_free
-        batch = max(left.shape[:-2].numel(), right.shape[:-2].numel())
-        return is_too_large_to_store(batch, left.size(-2), right.size(-2), left)
+    def _is_matrix_free(self, batch: int, rows: int, columns: int, like: Tensor) -> bool:
+        return is_too_large_to_store(batch, rows, columns, like) if self.matrix_free is None else self.matrix_free
 
     def _prepare(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Checked inputs and hyperparameters, all in the widest of their dtypes."""
@@ -195,10 +201,7 @@ class RecursiveKernel(ParameterizedKernel):
         if self.depth == math.inf:
             self._check_solvable(hyperparameters)
         # Loading Monte Carlo samples batches only the hyperparameters that have priors.
-        batch_shapes = {self._batch_shape, *(tuple(map(int, each.shape[:-2])) for each in hyperparameters.values())}
-        if len(batch_shapes) > 1:
-            batch_shape = torch.broadcast_shapes(*batch_shapes)
-            hyperparameters = {name: each.expand(*batch_shape, 1, -1) for name, each in hyperparameters.items()}
+        hyperparameters = _same_batch(hyperparameters, self._batch_shape)
         first = x1.to(dtype)
         return first, first if x2 is x1 else x2.to(dtype), hyperparameters
 
@@ -210,6 +213,13 @@ class RecursiveKernel(ParameterizedKernel):
 def own_kernels(module: torch.nn.Module) -> list[RecursiveKernel]:
     """This package's kernels, wherever they are in a module."""
     return [each for each in module.modules() if isinstance(each, RecursiveKernel)]
+
+
+def _same_batch(hyperparameters: dict[str, Tensor], least: tuple[int, ...] = ()) -> dict[str, Tensor]:
+    shapes = {tuple(map(int, each.shape[:-2])) for each in hyperparameters.values()} | ({least} if least else set())
+    if len(shapes) == 1:
+        return hyperparameters
+    return {name: each.expand(*torch.broadcast_shapes(*shapes), 1, -1) for name, each in hyperparameters.items()}
 
 
 def _interchangeable(x1: Tensor, x2: Tensor) -> bool:

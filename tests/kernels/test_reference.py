@@ -16,6 +16,9 @@ def tolerance_for(case):
     return 1e-5 if case["name"].startswith("deker") and "-near-" in case["name"] else 1e-10
 
 
+each_evaluation = pytest.mark.parametrize("evaluation", ["eager", "compiled"])
+
+
 def check(kernel, x1, x2, expected, tolerance):
     x1, x2, expected = torch.tensor(x1).requires_grad_(), torch.tensor(x2).requires_grad_(), torch.tensor(expected)
     values = dense(kernel, x1, x2)
@@ -27,15 +30,18 @@ def check(kernel, x1, x2, expected, tolerance):
         assert_matches(kernel(x1[rows], x2[columns], diag=True), expected.flatten(), tolerance)
 
 
+@each_evaluation
 @pytest.mark.parametrize("kind", ["nngp", "ntk"])
 @pytest.mark.parametrize("case", reference_cases("network") + reference_cases("architectures"))
-def test_networks(case, kind):
-    check(kernel_for(case, KINDS[kind]), case["x1"], case["x2"], case[kind], tolerance_for(case))
+def test_networks(case, kind, evaluation):
+    kernel = kernel_for(case, KINDS[kind], evaluation=evaluation)
+    check(kernel, case["x1"], case["x2"], case[kind], tolerance_for(case))
 
 
+@each_evaluation
 @pytest.mark.parametrize("case", reference_cases("deker") + reference_cases("near_coincident"))
-def test_gram_matrices(case):
-    kernel = kernel_for(case, KINDS[case.get("kernel", "deker")])
+def test_gram_matrices(case, evaluation):
+    kernel = kernel_for(case, KINDS[case.get("kernel", "deker")], evaluation=evaluation)
     check(kernel, case["x"], case["x"], case["gram"], tolerance_for(case))
 
 

@@ -1,0 +1,38 @@
+"""Rows with many of their terms side by side in one tensor, since each tensor adds to the time of a call."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._numerics.records import Layout, flatten
+from .._recursions.recursion import Rows
+
+
+class Packing(NamedTuple):
+    """What it takes to get :class:`Rows` back from a few ``... x n x k`` tensors."""
+
+    layout: Layout
+    #: For each tensor, the widths of the terms in it.
+    widths: tuple[tuple[int, ...], ...]
+
+    def unpack(self, tensors: Iterable[Tensor]) -> Rows:
+        """An iterator may hold further tensors."""
+        terms: list[Tensor] = []
+        for widths, tensor in zip(self.widths, tensors, strict=False):
+            # Each term becomes contiguous, which eager operations need for their speed.
+            terms += [tensor] if len(widths) == 1 else tensor.mT.contiguous().mT.split(list(widths), dim=-1)
+        return self.layout.fill(terms)
+
+
+class PackedRows(NamedTuple):
+    tensors: list[Tensor]
+    packing: Packing
+
+    @classmethod
+    def of(cls, rows: Rows) -> "PackedRows":
+        """The embeddings stay apart, since they may be wide."""
+        apart, joined = flatten((rows.embedding, rows.source)), flatten(rows.terms)
+        widths = (*((term.size(-1),) for term in apart), tuple(term.size(-1) for term in joined))
+        return cls([*apart, torch.cat(joined, dim=-1)], Packing(Layout.of(rows), widths))
