@@ -21,7 +21,7 @@ def main() -> None:
     torch.set_default_dtype(torch.float64)
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    model = Model(torch.randn(options.n, FEATURES), torch.randn(options.n), NTKernel(evaluation="eager"))
+    model = Model(torch.randn(options.n, FEATURES), torch.randn(options.n), NTKernel())
     x, kept = torch.randn(options.tests, FEATURES), GradientFlow(model, noise=0.01)
 
     def job(call: str, count: int, moment: str) -> Job:

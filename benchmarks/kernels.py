@@ -11,7 +11,16 @@ import gpytorch
 import torch
 from botorch.models.kernels import InfiniteWidthBNNKernel
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
-from measure import Job, describe_machine, medians, neural_tangents, peak_extra_bytes, print_table, seconds
+from measure import (
+    Job,
+    describe_machine,
+    in_a_fresh_process,
+    medians,
+    neural_tangents,
+    peak_extra_bytes,
+    print_table,
+    seconds,
+)
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel
 from gp_deker._fitting.likelihood import evidence
@@ -22,6 +31,7 @@ OURS: dict[str, Callable[..., Kernel]] = {
     "NTK": NTKernel,
     "DEKER": DEKERKernel,
     "DEKER, fixed point": partial(DEKERKernel, depth=math.inf),
+    "tanh NNGP": partial(NNGPKernel, activation="tanh"),
 }
 PEERS: dict[str, Callable[..., Kernel]] = {
     "RBF": RBFKernel,
@@ -52,27 +62,36 @@ def gram_job(options: argparse.Namespace, name: str, n: int, features: int = FEA
 
 
 def warmed_gram_job(options: argparse.Namespace, name: str, features: int, keywords: dict[str, object]) -> Job:
-    gram_job(options, name, 20, features, **keywords)()
+    for n in (20, options.n // 8):
+        gram_job(options, name, n, features, **keywords)()
     return gram_job(options, name, options.n, features, **keywords)
 
 
+def gram_times(options: argparse.Namespace, n: int) -> dict[str, float]:
+    jobs = {name: gram_job(options, name, n) for name in PEERS | OURS}
+    jobs["NNGP, eager"] = gram_job(options, "NNGP", n, evaluation="eager")
+    return medians(jobs, options.rounds * max(1, options.n // n))
+
+
 def gram(options: argparse.Namespace) -> None:
-    jobs, first_calls = {name: gram_job(options, name, options.n) for name in PEERS}, {}
-    for name in OURS:
-        jobs[f"{name}, eager"] = gram_job(options, name, options.n, evaluation="eager")
-        jobs[f"{name}, compiled"] = gram_job(options, name, options.n, evaluation="compiled")
-        first_calls[f"{name}, compiled"] = seconds(jobs[f"{name}, compiled"])
-    times = medians(jobs, options.rounds)
+    sizes = [options.n // 30, options.n // 10, options.n // 3, options.n]
+    columns = [in_a_fresh_process(gram_times, options, n) for n in sizes]
     if options.neural_tangents:
         theirs = neural_tangents(options.neural_tangents, "gram", options.dtype, options.n, FEATURES)
-        times |= {f"neural-tangents {get.upper()}": time for get, time in theirs.items()}
-    rows = []
-    for name, time in times.items():
-        peer = times.get(f"neural-tangents {name.split(',')[0]}")
-        compiling = first_calls[name] - time if name in first_calls else ""
-        rows.append([name, time, time / times["RBF"], times["BoTorch"] / time, peer / time if peer else "", compiling])
-    header = ["Kernel", "Seconds", "Over RBF", "Speed-up on BoTorch", "On neural-tangents", "Compile seconds"]
-    print_table(f"Gram matrix, forward and backward, n = {options.n}", header, rows)
+        columns[-1] |= {f"neural-tangents {get.upper()}": time for get, time in theirs.items()}
+    rows = [[name, *(each[name] / each["RBF"] if name in each else "" for each in columns)] for name in columns[-1]]
+    rows[0] = ["RBF, ms", *(1e3 * each["RBF"] for each in columns)]
+    print_table("Gram matrix, forward and backward, as time over RBF's", ["n", *map(str, sizes)], rows)
+
+
+def first_call_time(options: argparse.Namespace, name: str) -> float:
+    gram_job(options, "RBF", 20)()
+    return seconds(gram_job(options, name, 20, evaluation="compiled"))
+
+
+def first_calls(options: argparse.Namespace) -> None:
+    times = [in_a_fresh_process(first_call_time, options, name) for name in OURS]
+    print_table("Seconds for a process's first compiled call, forward and backward", list(OURS), [times])
 
 
 def fit_step(options: argparse.Namespace) -> None:
@@ -84,9 +103,9 @@ def fit_step(options: argparse.Namespace) -> None:
             gpytorch.ExactMarginalLogLikelihood(stock.likelihood, stock)(stock(x), y).backward()
 
     jobs: dict[str, Job] = {"Stock ExactGP, RBF": stock_step}
-    for evaluation in ("eager", "compiled"):
-        model = Model(x, y, NNGPKernel(ard_num_dims=FEATURES, evaluation=evaluation))
-        jobs[f"fit, NNGP, {evaluation}"] = lambda model=model: evidence(model).with_priors.backward()
+    model, matrix = Model(x, y, NNGPKernel(ard_num_dims=FEATURES)), torch.eye(options.n).to(x) + x @ x.mT
+    jobs["fit, NNGP"] = lambda: evidence(model).with_priors.backward()
+    jobs["A Cholesky factor and inverse alone"] = lambda: torch.cholesky_inverse(torch.linalg.cholesky(matrix))
     times = medians(jobs, options.rounds)
     rows = [[name, time, time / times["Stock ExactGP, RBF"]] for name, time in times.items()]
     print_table(f"One likelihood and its gradient, n = {options.n}", ["Step", "Seconds", "Over stock"], rows)
@@ -102,7 +121,6 @@ def small_calls(options: argparse.Namespace) -> None:
         return lambda: torch.autograd.grad(kernel(candidates, train).to_dense(), inputs, weights)
 
     calls = {
-        "n = 100": lambda name: gram_job(options, name, 100),
         "1024 × 1 × 100, shared rows": partial(acquisition_job, copied=False),
         "1024 × 1 × 100, copied rows": partial(acquisition_job, copied=True),
         "n = 1000, D = 3072": lambda name: gram_job(options, name, 1000, 3072),
@@ -113,26 +131,23 @@ def small_calls(options: argparse.Namespace) -> None:
         times = medians({name: make(name) for name in ("NNGP", "BoTorch", "RBF")}, rounds)
         rows.append([label, *(1e3 * time for time in times.values()), times["NNGP"] / times["BoTorch"]])
     header = ["Call", "NNGP, ms", "BoTorch, ms", "RBF, ms", "NNGP over BoTorch"]
-    print_table('Small, batched and wide calls, forward and backward, evaluation="auto"', header, rows)
+    print_table("Batched and wide calls, forward and backward", header, rows)
 
 
 def growth(options: argparse.Namespace) -> None:
     rows = []
-    for n, depth in [(1000, 3), (3000, 3), (10_000, 3), (3000, 1), (3000, 10), (3000, 30)]:
+    for n, depth in [(10_000, 3), (3000, 1), (3000, 10), (3000, 30)]:
         n = n * options.n // 3000
-        jobs = {way: gram_job(options, "NNGP", n, depth=depth, evaluation=way) for way in ("eager", "compiled")}
-        times = medians({"RBF": gram_job(options, "RBF", n), **jobs}, min(options.rounds, 3))
-        rows.append([n, depth, *times.values(), times["compiled"] / times["RBF"]])
-    header = ["n", "Depth", "RBF", "NNGP, eager", "NNGP, compiled", "Compiled over RBF"]
-    print_table("Seconds for the Gram matrix, forward and backward", header, rows)
+        jobs = {"RBF": gram_job(options, "RBF", n), "NNGP": gram_job(options, "NNGP", n, depth=depth)}
+        times = medians(jobs, min(options.rounds, 3))
+        rows.append([n, depth, times["NNGP"], times["NNGP"] / times["RBF"]])
+    print_table("An NNGP's Gram matrix, forward and backward", ["n", "Depth", "Seconds", "Over RBF"], rows)
 
 
 def memory(options: argparse.Namespace) -> None:
     cases: list[tuple[str, int, dict[str, object]]] = [(name, FEATURES, {}) for name in ("RBF", "BoTorch")]
-    cases += [
-        (name, FEATURES, {"depth": depth, "evaluation": "eager"}) for name in ("NNGP", "NTK") for depth in (3, 30)
-    ]
-    cases += [("NNGP", FEATURES, {"depth": 30, "evaluation": "compiled"}), ("NNGP", 3072, {"evaluation": "eager"})]
+    cases += [("NNGP", FEATURES, {"depth": depth}) for depth in (3, 30)]
+    cases += [("NTK", FEATURES, {"depth": 30, "evaluation": "eager"}), ("NNGP", 3072, {"depth": 3})]
     matrix = options.n**2 * getattr(torch, options.dtype).itemsize
     rows = []
     for name, features, keywords in cases:
@@ -142,7 +157,14 @@ def memory(options: argparse.Namespace) -> None:
     print_table(f"Peak extra memory, forward and backward, n = {options.n}", header, rows)
 
 
-SECTIONS = {"gram": gram, "fit": fit_step, "small": small_calls, "growth": growth, "memory": memory}
+SECTIONS = {
+    "gram": gram,
+    "first": first_calls,
+    "fit": fit_step,
+    "small": small_calls,
+    "growth": growth,
+    "memory": memory,
+}
 
 
 def main() -> None:
@@ -155,7 +177,7 @@ def main() -> None:
     parser.add_argument("--neural-tangents", metavar="PYTHON", help="the interpreter of an environment that has it")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as empty_cache:
-        # Compile times are those of a first run, unless the caller names a cache.
+        # A GPU's compile times are those of a first run, unless the caller names a cache.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ.get("BENCHMARK_CACHE", empty_cache)
         for dtype in options.dtype:
             print(f"\n## {dtype}, {describe_machine(options.device)}")

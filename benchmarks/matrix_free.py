@@ -5,14 +5,11 @@ The ``agreement`` section also runs under ``torchrun``, and then shares its tile
 
 import argparse
 import math
-import multiprocessing
-import resource
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from gpytorch.kernels import Kernel
 from kernels import FEATURES, Model
-from measure import describe_machine, medians, peak_bytes, print_table, seconds
+from measure import describe_machine, in_a_fresh_process, medians, peak_bytes, print_table, seconds
 
 from gp_deker import GradientFlow, NNGPKernel, fit
 from gp_deker._fitting.likelihood import evidence
@@ -40,23 +37,19 @@ def regression(options: argparse.Namespace, matrix_free: bool) -> Model:
 def one_size(options: argparse.Namespace, n: int) -> list[object]:
     kernel = build(options, True)
     # Compiling is not timed, but its memory counts.
-    (kernel(normal(options, 700, FEATURES)) @ normal(options, 700)).sum().backward()
+    (kernel(normal(options, 3000, FEATURES)) @ normal(options, 3000)).sum().backward()
     x, vector, results = normal(options, n, FEATURES), normal(options, n), []
     rounds = max(1, min(5, 20_000 // n)) * 2 - 1
     product = sorted(seconds(lambda: results.append(kernel(x) @ vector)) for _ in range(rounds))[rounds // 2]
     gradient = math.nan
     if not options.no_gradient:
         gradient = sorted(seconds(lambda each=each: each.backward(vector)) for each in results)[rounds // 2]
-    compiler = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-    return [n, product, gradient, 1e9 * (product + gradient) / n**2, peak_bytes() / 1e9, compiler / 1e9]
+    return [n, product, gradient, 1e9 * (product + gradient) / n**2, peak_bytes() / 1e9]
 
 
 def growth(options: argparse.Namespace) -> None:
-    rows = []
-    for n in options.sizes:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-            rows.append(pool.submit(one_size, options, n).result())
-    header = ["n", "Product, s", "Gradient, s", "Both, ns over n²", "Peak of the process, GB", "Of a child, GB"]
+    rows = [in_a_fresh_process(one_size, options, n) for n in options.sizes]
+    header = ["n", "Product, s", "Gradient, s", "Both, ns over n²", "Peak of the process, GB"]
     print_table("One product and its gradient, each size in a fresh process", header, rows)
 
 
@@ -126,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--evaluation", choices=["compiled", "eager"], default="compiled")
+    parser.add_argument("--evaluation", choices=["auto", "compiled", "eager"], default="auto")
     parser.add_argument("--n", type=int, default=3000)
     parser.add_argument("--sizes", nargs="+", type=int, default=[3000, 10_000, 30_000])
     parser.add_argument("--no-gradient", action="store_true", help="in the growth section")

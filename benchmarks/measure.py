@@ -34,11 +34,15 @@ def medians(jobs: Mapping[str, Job], rounds: int) -> dict[str, float]:
     return {name: statistics.median(column) for name, column in zip(jobs, zip(*times, strict=True), strict=True)}
 
 
+def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    # A forked process starts with a peak of memory of its own, where a spawned one would inherit its parent's.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def peak_extra_bytes(make_job: Callable[..., Job], *arguments: Any) -> int:
     """How far a job raises the peak memory of a fresh process, or of its GPU, above that of making the job."""
-    # A forked process starts with a peak of its own, where a spawned one would inherit its parent's.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(_peak_extra_bytes, make_job, arguments).result()
+    return in_a_fresh_process(_peak_extra_bytes, make_job, arguments)
 
 
 def _peak_extra_bytes(make_job: Callable[..., Job], arguments: Sequence[Any]) -> int:
