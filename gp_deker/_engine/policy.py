@@ -41,7 +41,7 @@ _SMALLEST_LAUNCH = 100_000
 # A dense fit or prediction holds about five matrices at once.
 _LARGEST_STORED_FRACTION = 1 / 8
 
-_IN_A_SEARCH = ContextVar("in_a_search", default=False)
+_BY_SIZE_ALONE = ContextVar("by_size_alone", default=False)
 
 
 @dataclass
@@ -91,16 +91,16 @@ def is_too_large_to_store(batch: int, rows: int, columns: int, like: Tensor) -> 
 
 
 @contextlib.contextmanager
-def in_a_search() -> Iterator[None]:
+def choosing_by_size() -> Iterator[None]:
     """On a CPU, have this thread's ``"auto"`` go by size alone.
 
-    A search magnifies rounding differences, so it would not repeat itself if the choice depended on earlier calls.
+    Searches and iterative solves magnify rounding, so they would not repeat if the choice depended on earlier calls.
     """
-    token = _IN_A_SEARCH.set(True)
+    token = _BY_SIZE_ALONE.set(True)
     try:
         yield
     finally:
-        _IN_A_SEARCH.reset(token)
+        _BY_SIZE_ALONE.reset(token)
 
 
 def choose_runner(evaluation: Evaluation, recursion: Recursion, entries: int, features: int, like: Tensor) -> Runner:
@@ -124,7 +124,7 @@ def _repays_loops(history: _History, entries: int, features: int, like: Tensor) 
     work = entries * history.recursion.cost
     if entries < _FEWEST_ENTRIES or features > _WIDEST_ROWS * history.recursion.cost:
         return False
-    if not _IN_A_SEARCH.get():
+    if not _BY_SIZE_ALONE.get():
         steps = _TRAINING_STEPS if like.requires_grad and torch.is_grad_enabled() else 1
         history.work += work * steps + _WORK_OF_A_CALL
     # A fit is seldom the only one, so it is enough that two would repay the build.

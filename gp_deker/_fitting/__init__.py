@@ -9,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from .._autograd import full_precision
 from .._checks import check_count
+from .._engine.policy import choosing_by_size
 from .._models import check_model
 from .diagnostics import calls_everything_noise, warn_if_inducing_points_round
 from .likelihood import evidence
@@ -50,7 +51,7 @@ def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitRes
         raise RuntimeError(
             "model or its inputs were made in inference mode, and cannot be fitted. Make them outside it."
         )
-    with torch.inference_mode(False), full_precision(model.train_targets.device):
+    with torch.inference_mode(False), full_precision(model.train_targets.device), choosing_by_size():
         model.train()
         try:
             optimizer = Optimizer(model, max_iter, progress)

@@ -13,7 +13,6 @@ from scipy.optimize import Bounds
 from tqdm.auto import tqdm
 
 from .._dependencies.threads import single_threaded_scipy
-from .._engine.policy import in_a_search
 from .._warnings import silenced
 from .coordinates import Coordinates, Vector
 from .likelihood import NUMERICAL_FAILURES, evidence
@@ -109,7 +108,7 @@ def _searching(model: ExactGP) -> Iterator[None]:
     saved = [(module, module.active_dims) for module in model.modules() if isinstance(module, Kernel)]
     try:
         # Trial points need not warn, since the final point is evaluated again.
-        with torch.enable_grad(), single_threaded_scipy(), silenced(), in_a_search():
+        with torch.enable_grad(), single_threaded_scipy(), silenced():
             yield
     finally:
         # GPyTorch loses `active_dims` when an interrupt arrives while a kernel is being evaluated.

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number
+from .._engine.policy import choosing_by_size
 from .._memory import require_memory
 from .._posterior import Spread
 from ..metrics import _half_width
@@ -82,7 +83,7 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
         before = dict(vars(self))
         try:
             x = read_features(self, X, reset=True)
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), choosing_by_size():
                 self._fit(x, read_targets(y, x))
         except BaseException:
             self.__dict__ = before
@@ -116,7 +117,8 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
             require_memory(needed, torch.device("cpu"), f"The covariance of {len(x)} rows", "Use return_std=True.")
 
         spread: Spread = "variance" if return_std else "covariance" if return_cov else None
-        mean, result = self._ensemble.predict(x, spread, include_noise, t)
+        with choosing_by_size():
+            mean, result = self._ensemble.predict(x, spread, include_noise, t)
         mean, scale = self._target.center + self._target.scale * mean, self._target.scale
         if result is None:
             return mean

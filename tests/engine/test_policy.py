@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import ScaleKernel
@@ -17,6 +18,7 @@ from gp_deker._engine import policy
 from gp_deker._loops.program import Program
 from gp_deker._numerics.stages import EAGER
 
+from ..estimators.support import quick, table
 from ..support import GP, ROOT, assert_matches, dense, gradients
 
 ON_A_GPU = SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32)
@@ -74,6 +76,18 @@ def test_a_fit_goes_by_its_size_and_so_repeats_itself(rows, uses_loops, loop_run
     assert (loop_runs.count((1, rows, rows, 1)) > 20) == uses_loops
     dense(NNGPKernel(evaluation="compiled"), x)
     assert torch.equal(fitted(), first)
+
+
+@pytest.mark.parametrize("route", ["exact", "matrix_free"])
+def test_the_regressor_repeats_itself_whatever_came_before(route):
+    x, y = table(40)
+
+    def predictions():
+        return quick(kernel=NNGPKernel(1), route=route).fit(x, y).predict(x[:9] + 1, return_std=True)
+
+    first = predictions()
+    dense(NNGPKernel(1, evaluation="compiled"), torch.randn(20, 2))
+    np.testing.assert_array_equal(predictions(), first)
 
 
 def test_anomaly_detection_gets_eager_operations(loop_runs):
