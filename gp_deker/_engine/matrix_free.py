@@ -115,15 +115,15 @@ class MatrixFreeOperator(_Unstored):
             left_vecs, right_vecs = left_vecs.unsqueeze(-1), right_vecs.unsqueeze(-1)
         columns = Columns(self.batch_shape, left_vecs.shape[:-2], right_vecs.shape[:-2])
         left, right = columns.fold(left_vecs.to(self.dtype)), columns.fold(right_vecs.to(self.dtype))
-        of_scale = None
-        if self._scale.requires_grad:
-            of_scale = (left * multiply(*self._tiled(self._terms), right)).sum((-2, -1)).view(self._scale.shape)
-        if not any(term.requires_grad for term in self._terms):
-            return of_scale, *(None for _ in self._terms)
         # The tiling takes the terms packed, and autograd unpacks their gradients.
         leaves = [term.detach().requires_grad_() for term in self._terms]
         with torch.enable_grad():
             tiling, terms = self._tiled(leaves)
+        of_scale = None
+        if self._scale.requires_grad:
+            of_scale = (left * multiply(tiling, terms, right)).sum((-2, -1)).view(self._scale.shape)
+        if not any(term.requires_grad for term in self._terms):
+            return of_scale, *(None for _ in self._terms)
         of_terms = bilinear_gradients(tiling, terms, left * self._scale.reshape(-1, 1, 1), right)
         return of_scale, *torch.autograd.grad(terms, leaves, of_terms)
 

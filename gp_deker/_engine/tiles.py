@@ -145,10 +145,8 @@ class Tiling:
         gradients: list[Tensor | None] = [None] * len(terms)
         terms = [term.detach() for term in terms]
         for tile in self:
-            locations, start = (
-                self._locations(*tile.entries, len(terms)),
-                None if known is None else known[tile.entries],
-            )
+            locations = self._locations(*tile.entries, len(terms))
+            start = None if known is None else known[tile.entries]
             needed = [wanted[i] for i, _ in locations]
             parts = self._pull_back_tile(tile, self._pieces(tile, terms), needed, cotangent(tile), start)
             for part, (i, index) in zip(parts, locations, strict=True):

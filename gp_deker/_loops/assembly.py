@@ -50,18 +50,19 @@ def assemble(function: Function, signature: Signature) -> Assembly:
     first_computed = run.slots
     with torch.set_grad_enabled(signature.pullback):
         results = _record(function, run, rows, columns)
+    loaded, with_gradient = run.read | set(results), run.reached | set(results)
 
     before, each_row, after = list[Instruction](), list[Instruction](), list[Instruction]()
     for number, slots in enumerate(rows + columns, start=_INPUTS):
         load, section = (routines.load_row, each_row) if run.is_of_row(slots) else (routines.load_columns, before)
-        section += [run.routine(load, number, *span) for span in _spans(slots, run.read | set(results))]
+        section += [run.routine(load, number, *span) for span in _spans(slots, loaded)]
     each_row += run.instructions
 
     matrices, to_gradient = [_ENTRIES, _MIRROR] if signature.symmetric else [_ENTRIES], run.slots
     targets = [(matrix, k, slot) for matrix in matrices for k, slot in enumerate(results)]
     reached = [False] * len(rows + columns)
     if signature.pullback:
-        for _, slot, width in _spans(torch.arange(first_computed, run.slots), run.reached | set(results)):
+        for _, slot, width in _spans(torch.arange(first_computed, run.slots), with_gradient):
             each_row.append(run.routine(routines.clear, slot + to_gradient, width))
         for matrix, k, slot in targets:
             each_row.append(run.routine(routines.add_to_slot, matrix, k, slot + to_gradient, matrix == _MIRROR))
@@ -70,7 +71,7 @@ def assemble(function: Function, signature: Signature) -> Assembly:
             move, section = (
                 (routines.move_to_row, each_row) if run.is_of_row(slots) else (routines.move_to_columns, after)
             )
-            for k, slot, width in _spans(slots, run.reached | set(results)):
+            for k, slot, width in _spans(slots, with_gradient):
                 section.append(run.routine(move, _INPUTS + len(reached) + position, k, slot + to_gradient, width))
                 reached[position] = True
     else:

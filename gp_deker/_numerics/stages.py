@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 #: A pure function ``(state, left, right) -> result`` of records, with no branch on tensor values. The tensors of the
-#: state and the result are ``... x n x m``, those of the left rows ``... x n x 1`` and of the right ``... x 1 x m``.
+#: state and the result are ``... x n x m``, those of the left rows ``... x n x k`` and of the right ``... x k x m``.
 #: Equal stages share their compiled code, so a stage is usually a frozen dataclass.
 Stage: TypeAlias = Callable[[Any, Any, Any], Any]
 

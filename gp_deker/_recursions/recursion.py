@@ -196,8 +196,8 @@ class Recursion:
         # Taking the shorter row first gives both orders of a pair the same rounding errors.
         swap = torch.gt(*gather_pairs(left.embedding.norm, right.embedding.norm, pairs, state.versine.shape[:-2]))
         one, two = (map_tensors(lambda a, b: torch.where(swap, b, a), *order) for order in ((one, two), (two, one)))
-        state = map_tensors(lambda tensor: tensor[pairs.unbind(-1)].unsqueeze(-1), state)
-        state, one, two = map_tensors(lambda tensor: tensor.unsqueeze(-2), (state, one, two))
+        state = map_tensors(lambda tensor: tensor[pairs.unbind(-1)].view(-1, 1, 1), state)
+        one, two = map_tensors(lambda term: term.unsqueeze(-2), (one, two))
         return replace(self, layers=self.close_layers).values(state, one, as_columns(two), EAGER)[:, 0, 0]
 
     def _check_accuracy(self, terms: LayerTerms) -> None:
