@@ -69,10 +69,22 @@ def flow(n: int, features: int, tests: int, rounds: int, *counts: int) -> dict[s
     return results
 
 
+def images(pools: int, rows: int, columns: int) -> dict[str, float]:
+    """Seconds for each pair of 32 x 32 x 3 images, under the networks of ``images.py``."""
+    from neural_tangents import stax
+
+    layer = stax.Conv(1, (3, 3), padding="SAME", W_std=2**0.5), stax.Relu()
+    pool = stax.AvgPool((2, 2), (2, 2))
+    body = [*layer, *layer, pool, *layer, pool, *layer, stax.GlobalAvgPool()] if pools else [*layer * 4, stax.Flatten()]
+    kernel = jax.jit(stax.serial(*body, stax.Dense(1, 2**0.5))[2], static_argnames="get")
+    x1, x2 = normal(0, rows, 32, 32, 3), normal(1, columns, 32, 32, 3)
+    return {get: median_seconds(partial(kernel, x1, x2, get=get), 3) / (rows * columns) for get in ("nngp", "ntk")}
+
+
 if __name__ == "__main__":
     # neural-tangents imports these for features that are not timed here.
     for name in ("tensorflow", "tf2jax", "neural_tangents.experimental"):
         sys.modules[name] = MagicMock()
     task, dtype, *sizes = sys.argv[1:]
     jax.config.update("jax_enable_x64", dtype == "float64")
-    print(json.dumps({"gram": gram, "flow": flow}[task](*map(int, sizes))))
+    print(json.dumps({"gram": gram, "flow": flow, "images": images}[task](*map(int, sizes))))

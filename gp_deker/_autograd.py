@@ -2,13 +2,16 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
 
 
 def value_and_slope(function: Callable[[Tensor], Tensor], point: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,7 +28,7 @@ def value_and_slope(function: Callable[[Tensor], Tensor], point: Tensor) -> tupl
     return value if keep_graph else value.detach(), slope
 
 
-def recomputed(function: Callable[[Tensor], Tensor], argument: Tensor) -> Tensor:
+def recomputed(function: Callable[[Argument], Result], argument: Argument) -> Result:
     """``function(argument)``, keeping no intermediate results. Inside ``torch.func`` they have to be kept."""
     if _can_save_plainly():
         return checkpoint(function, argument, use_reentrant=False, preserve_rng_state=False)

@@ -1,5 +1,7 @@
 """A dense kernel matrix, or its paired entries."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,17 +9,18 @@ from .._autograd import first_order, is_autocast
 from .._memory import require_memory
 from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER, Runner
-from .._recursions.recursion import Recursion, Rows
+from .._positions.recursion import AnyRecursion, SpatialRecursion
 from .generated import LoopRunner
 from .generated_inputs import packed_rows, paired_entries
 from .generated_tiles import GeneratedTiling
 from .packing import PackedRows
 from .recomputed import batch_shape_of, compute
+from .spatial_tiles import SpatialTiling
 from .tiles import Tiling, tile_budget
 
 
 def between(
-    recursion: Recursion, x1: Tensor, x2: Tensor, hyperparameters: dict[str, Tensor], run: Runner, *, diag: bool
+    recursion: AnyRecursion, x1: Tensor, x2: Tensor, hyperparameters: dict[str, Tensor], run: Runner, *, diag: bool
 ) -> Tensor:
     """The matrix of two sets of inputs, or its paired entries. Pass one tensor twice for a Gram matrix."""
     inputs = [x1] if x1 is x2 else [x1, x2]
@@ -39,35 +42,38 @@ def between(
     return _tiled(recursion, packed, run)[..., 0, 0]
 
 
-def matrix(recursion: Recursion, left: Rows, right: Rows, run: Runner) -> Tensor:
+def matrix(recursion: AnyRecursion, left: Any, right: Any, run: Runner) -> Tensor:
     """All entries between two sets of rows. Pass one object twice to have only one triangle computed."""
     if torch.jit.is_tracing():
         return recursion.entries(left, right, EAGER)
-    one, two = left.embedding.norm, right.embedding.norm
+    one, two = left.like, right.like
     size = batch_shape_of(one, two).numel() * one.size(-2) * two.size(-2)
+    is_one_tile = not isinstance(recursion, SpatialRecursion) and size <= tile_budget(recursion.cost, one.device)
     # One tile's graph is small enough to keep, which saves recomputing it. But autocast would reach its backward pass.
-    if size <= tile_budget(recursion.cost, one.device) and run is EAGER and not is_autocast(one.device):
+    if is_one_tile and run is EAGER and not is_autocast(one.device):
         return first_order(recursion.entries(left, right, run))
     return _tiled(recursion, list(map(PackedRows.of, [left] if left is right else [left, right])), run)
 
 
-def paired(recursion: Recursion, left: Rows, right: Rows, run: Runner) -> Tensor:
+def paired(recursion: AnyRecursion, left: Any, right: Any, run: Runner) -> Tensor:
     """The entries between the i-th left and the i-th right row: a batch of 1 x 1 matrices."""
     left, right = map_tensors(lambda term: term.unsqueeze(-2), (left, right))
     return matrix(recursion, left, right, run)[..., 0, 0]
 
 
-def tiling_of(recursion: Recursion, sides: list[PackedRows], run: Runner, batch: int) -> Tiling:
+def tiling_of(recursion: AnyRecursion, sides: list[PackedRows], run: Runner, batch: int) -> Tiling:
     """For the left and the right rows, or for one set of rows with itself."""
     one, two, symmetric = sides[0].tensors[0], sides[-1].tensors[0], len(sides) == 1
     arguments = sides[0].packing, (batch, one.size(-2), two.size(-2)), symmetric
+    if isinstance(recursion, SpatialRecursion):
+        return SpatialTiling(recursion, run, *arguments, budget=0)
     if isinstance(run, LoopRunner):
         # The loops keep no layers for their pullback, and each thread has a cache of its own.
         return GeneratedTiling(recursion, run, *arguments, tile_budget(1, one.device) * torch.get_num_threads())
     return Tiling(recursion, run, *arguments, tile_budget(recursion.cost, one.device, compiled=run is not EAGER))
 
 
-def _tiled(recursion: Recursion, sides: list[PackedRows], run: Runner) -> Tensor:
+def _tiled(recursion: AnyRecursion, sides: list[PackedRows], run: Runner) -> Tensor:
     left, right = sides[0], sides[-1]
     if left.tensors[0].dim() > 2 and right.tensors[0].dim() == 2:
         # A batch that meets one set of rows is one tall matrix.

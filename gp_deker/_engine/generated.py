@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._loops.assembly import Function, Signature
-from .._loops.code import MAX_REGISTERS
+from .._loops.code import registers_for
 from .._loops.program import Program
 from .._loops.recorder import Recorder
 from .._numerics.angles import Angles, Embedding, rough_versine, screen_angles
@@ -20,8 +20,6 @@ from .packing import Packing
 
 # Multiplying rows of this many features is as much work as a ReLU layer.
 _FEATURES_IN_A_LAYER = 16
-# A layer that costs more has enough independent operations by itself, and wider vectors would only slow the build.
-_COSTLIEST_SHORT_LAYER = 8
 
 
 class Inputs(NamedTuple):
@@ -51,12 +49,25 @@ class InputProgram(NamedTuple):
 
 
 @dataclass
-class Loops:
+class Programs:
     """Each method gives the error in place of a program that cannot be built, and does not try again."""
 
+    _built: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False)
+
+    def _once(self, key: tuple[Any, ...], build: Callable[[], Any]) -> Any:
+        if (built := self._built.get(key)) is None:
+            try:
+                built = build()
+            except Exception as error:
+                built = error
+            self._built[key] = built
+        return built
+
+
+@dataclass
+class Loops(Programs):
     recursion: Recursion
     dtype: torch.dtype
-    _built: dict[tuple[Any, ...], Any] = field(default_factory=dict)
 
     def from_inputs(self, inputs: Inputs, *, pullback: bool) -> InputProgram | Exception:
         """Its results are all the terms of a row if there is one input, and the entries if there are two."""
@@ -116,7 +127,7 @@ class Loops:
     def _registers(self) -> int:
         equilibrium = self.recursion.equilibrium
         layers = [*self.recursion.layers, *([equilibrium.layer] if equilibrium else [])]
-        return 1 if any(layer.cost > _COSTLIEST_SHORT_LAYER for layer in layers) else MAX_REGISTERS
+        return registers_for(layer.cost for layer in layers)
 
     def _entries(self, run: Recorder, left: Rows, right: Rows) -> list[Tensor]:
         def product(one: Embedding | None, two: Embedding | None) -> _Product | None:
@@ -139,15 +150,6 @@ class Loops:
 
         both_angles, near = zip(*map(angles, products), strict=True)
         return self.recursion.start(*both_angles), near
-
-    def _once(self, key: tuple[Any, ...], build: Callable[[], Any]) -> Any:
-        if (built := self._built.get(key)) is None:
-            try:
-                built = build()
-            except Exception as error:
-                built = error
-            self._built[key] = built
-        return built
 
 
 @dataclass(frozen=True)

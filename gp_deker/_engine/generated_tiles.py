@@ -91,8 +91,7 @@ class GeneratedTiling(Tiling):
         return math.prod(self.shape) > self.budget
 
     def _of(self, tile: Tile) -> "GeneratedTiling":
-        batch, rows, columns = (each.stop - each.start for each in tile.entries)
-        return replace(self, shape=(batch, rows, columns), symmetric=False)
+        return replace(self, shape=tile.shape, symmetric=False)
 
     def _eager(self, shape: tuple[int, int, int], symmetric: bool = False) -> Tiling:
         budget = tile_budget(self.recursion.cost, torch.device("cpu"))

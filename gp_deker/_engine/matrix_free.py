@@ -12,7 +12,7 @@ from torch import Tensor
 from .._autograd import first_order
 from .._numerics.records import Layout, flatten
 from .._numerics.stages import Runner
-from .._recursions.recursion import Recursion, Rows
+from .._positions.recursion import AnyRecursion, AnyRows
 from . import dense
 from .columns import Columns
 from .packing import PackedRows
@@ -29,9 +29,9 @@ _PAIRED_COST = 16
 class Plan:
     """How to get entries from flat row terms."""
 
-    recursion: Recursion
+    recursion: AnyRecursion
     choose_runner: RunnerChoice
-    #: Of one side's :class:`Rows`, which has ``count`` tensors.
+    #: Of one side's rows, which have ``count`` tensors.
     layout: Layout
     count: int
 
@@ -82,11 +82,11 @@ class MatrixFreeOperator(_Unstored):
 
     @classmethod
     def between(
-        cls, recursion: Recursion, left: Rows, right: Rows, choose_runner: RunnerChoice
+        cls, recursion: AnyRecursion, left: AnyRows, right: AnyRows, choose_runner: RunnerChoice
     ) -> "MatrixFreeOperator":
         """The counterpart of :func:`dense.matrix`."""
         terms = [first_order(term) for term in flatten(left if left is right else (left, right))]
-        one, two = left.embedding.norm, right.embedding.norm
+        one, two = left.like, right.like
         plan = Plan(recursion, choose_runner, Layout.of(left), len(flatten(left)))
         operator = cls(one.new_ones(1, 1), *terms, plan=plan)
         return operator._expand_batch(torch.broadcast_shapes(one.shape[:-2], two.shape[:-2]))

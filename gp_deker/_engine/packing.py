@@ -1,23 +1,23 @@
 """Rows with many of their terms side by side in one tensor, since each tensor adds to the time of a call."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._numerics.records import Layout, flatten
-from .._recursions.recursion import Rows
+from .._positions.recursion import AnyRows
 
 
 class Packing(NamedTuple):
-    """What it takes to get :class:`Rows` back from a few ``... x n x k`` tensors."""
+    """What it takes to get a recursion's rows back from a few ``... x n x k`` tensors."""
 
     layout: Layout
     #: For each tensor, the widths of the terms in it.
     widths: tuple[tuple[int, ...], ...]
 
-    def unpack(self, tensors: Iterable[Tensor]) -> Rows:
+    def unpack(self, tensors: Iterable[Tensor]) -> Any:
         """An iterator may hold further tensors."""
         terms: list[Tensor] = []
         for widths, tensor in zip(self.widths, tensors, strict=False):
@@ -31,8 +31,8 @@ class PackedRows(NamedTuple):
     packing: Packing
 
     @classmethod
-    def of(cls, rows: Rows) -> "PackedRows":
-        """The embeddings stay apart, since they may be wide."""
-        apart, joined = flatten((rows.embedding, rows.source)), flatten(rows.terms)
+    def of(cls, rows: AnyRows) -> "PackedRows":
+        """What comes before the terms stays apart, since it may be wide."""
+        apart, joined = flatten(rows[:-1]), flatten(rows.terms)
         widths = (*((term.size(-1),) for term in apart), tuple(term.size(-1) for term in joined))
         return cls([*apart, torch.cat(joined, dim=-1)], Packing(Layout.of(rows), widths))

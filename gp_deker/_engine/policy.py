@@ -16,14 +16,15 @@ from .._dependencies.private_names import compiler_cause
 from .._dependencies.settings import CHOLESKY_SIZE
 from .._memory import total_bytes
 from .._numerics.stages import EAGER, Runner
-from .._recursions.recursion import Recursion
+from .._positions.recursion import AnyRecursion, SpatialRecursion
 from .compiled import CompiledRunner
 from .generated import LoopRunner, Loops
+from .generated_blocks import BlockLoops, BlockRunner
 from .ranks import Ranks
 
 Evaluation = Literal["auto", "eager", "compiled"]
 #: :func:`choose_runner` for one value of ``evaluation``.
-RunnerChoice = Callable[[Recursion, int, int, Tensor], Runner]
+RunnerChoice = Callable[[AnyRecursion, int, int, Tensor], Runner]
 
 # Work is counted in entries times cost. This much of it takes about as long eagerly as compiling does. So a job that
 # compiles at this point takes at most twice as long as with the best choice.
@@ -48,14 +49,16 @@ _BY_SIZE_ALONE = ContextVar("by_size_alone", default=False)
 class _History:
     """The work done so far on one recursion, in one dtype on one device."""
 
-    recursion: Recursion
+    recursion: AnyRecursion
     dtype: torch.dtype
     device: torch.device
     work: float = 0.0
     failed: bool = False
 
     @cached_property
-    def loops(self) -> Loops:
+    def loops(self) -> Loops | BlockLoops:
+        if isinstance(self.recursion, SpatialRecursion):
+            return BlockLoops(self.recursion, self.dtype)
         return Loops(self.recursion, self.dtype)
 
     def carry_on_eagerly(self, error: Exception) -> None:
@@ -103,7 +106,7 @@ def choosing_by_size() -> Iterator[None]:
         _BY_SIZE_ALONE.reset(token)
 
 
-def choose_runner(evaluation: Evaluation, recursion: Recursion, entries: int, features: int, like: Tensor) -> Runner:
+def choose_runner(evaluation: Evaluation, recursion: AnyRecursion, entries: int, features: int, like: Tensor) -> Runner:
     """The runner for this many distinct entries. ``like`` requires a gradient if the hyperparameters do."""
     on_cpu = like.device.type == "cpu"
     # Anomaly detection is to name the operation that gave a NaN, and a loop has none.
@@ -117,12 +120,15 @@ def choose_runner(evaluation: Evaluation, recursion: Recursion, entries: int, fe
     ):
         return EAGER
     on_failure = history.refuse if evaluation == "compiled" else history.carry_on_eagerly
-    return LoopRunner(history.loops, on_failure) if on_cpu else CompiledRunner(on_failure)
+    if not on_cpu:
+        return CompiledRunner(on_failure)
+    loops = history.loops
+    return BlockRunner(loops, on_failure) if isinstance(loops, BlockLoops) else LoopRunner(loops, on_failure)
 
 
 def _repays_loops(history: _History, entries: int, features: int, like: Tensor) -> bool:
     work = entries * history.recursion.cost
-    if entries < _FEWEST_ENTRIES or features > _WIDEST_ROWS * history.recursion.cost:
+    if entries * history.recursion.block_entries < _FEWEST_ENTRIES or features > _WIDEST_ROWS * history.recursion.cost:
         return False
     if not _BY_SIZE_ALONE.get():
         steps = _TRAINING_STEPS if like.requires_grad and torch.is_grad_enabled() else 1
@@ -142,7 +148,7 @@ def _repays_compiler(history: _History, entries: int) -> bool:
     return history.work >= _WORK_THAT_REPAYS_COMPILING.get(history.device.type, math.inf)
 
 
-def _history_of(recursion: Recursion, like: Tensor) -> _History:
+def _history_of(recursion: AnyRecursion, like: Tensor) -> _History:
     for history in reversed(_HISTORIES):
         if history.dtype == like.dtype and history.device == like.device and history.recursion == recursion:
             return history

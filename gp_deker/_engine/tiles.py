@@ -12,7 +12,7 @@ from torch import Tensor
 from .._autograd import full_precision
 from .._memory import allocate
 from .._numerics.stages import Runner
-from .._recursions.recursion import Recursion
+from .._positions.recursion import AnyRecursion
 from .packing import Packing
 
 # On a CPU a tile's temporaries should stay in cache, and all its layers, kept for backward, in about 100 MB.
@@ -44,6 +44,11 @@ class Tile(NamedTuple):
         return self.batch, self.rows, self.columns
 
     @property
+    def shape(self) -> tuple[int, int, int]:
+        batch, rows, columns = (each.stop - each.start for each in self.entries)
+        return batch, rows, columns
+
+    @property
     def mirror(self) -> "Tile":
         """Where those columns' image lies."""
         return Tile(self.batch, slice(self.columns.stop - self.mirrored, self.columns.stop), self.rows, 0)
@@ -69,7 +74,7 @@ class Tiling:
     The terms of the left rows come first. Those of the right rows follow, unless the matrix is symmetric.
     """
 
-    recursion: Recursion
+    recursion: AnyRecursion
     run: Runner
     packing: Packing
     shape: tuple[int, int, int]

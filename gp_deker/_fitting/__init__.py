@@ -11,6 +11,7 @@ from .._autograd import full_precision
 from .._checks import check_count
 from .._engine.policy import choosing_by_size
 from .._models import check_model
+from .._progress import allowing_bars
 from .diagnostics import calls_everything_noise, warn_if_inducing_points_round
 from .likelihood import evidence
 from .optimize import Optimizer
@@ -51,7 +52,12 @@ def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitRes
         raise RuntimeError(
             "model or its inputs were made in inference mode, and cannot be fitted. Make them outside it."
         )
-    with torch.inference_mode(False), full_precision(model.train_targets.device), choosing_by_size():
+    with (
+        torch.inference_mode(False),
+        full_precision(model.train_targets.device),
+        choosing_by_size(),
+        allowing_bars(progress),
+    ):
         model.train()
         try:
             optimizer = Optimizer(model, max_iter, progress)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._dependencies.lazy_kernels import diagonal
 from ..kernels import DEKERKernel
+from ..kernels._hyperparameter import learnable_value
 from ..kernels._network import NetworkKernel
 from .likelihood import training_prior
 
@@ -84,12 +85,12 @@ def _amplify(kernel: Kernel, factor: Tensor) -> None:
 
     powers: dict[str, float] = {}
     if isinstance(kernel, NetworkKernel):
-        powers = {"bias_variance": 1, "lengthscale": -0.5} if kernel.activation._homogeneous else {}
+        powers = {"bias_variance": 1, "lengthscale": -0.5} if kernel._is_homogeneous else {}
     elif isinstance(kernel, DEKERKernel):
         homogeneous = kernel.family._homogeneous and kernel.data_map._homogeneous
         powers = {"bias_variance": 1, "lengthscale": -0.5} if homogeneous else {"data_variance": 1, "data_mean": 0.5}
     for name, power in powers.items():
-        _set(kernel, name, getattr(kernel, name) * factor[..., None, None] ** power)
+        _set(kernel, name, learnable_value(kernel, name) * factor[..., None, None] ** power)
 
 
 def _set(module: Module, name: str, value: Tensor) -> None:

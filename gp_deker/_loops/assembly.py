@@ -78,7 +78,7 @@ def assemble(function: Function, signature: Signature) -> Assembly:
         each_row += [run.routine(routines.store, *target) for target in targets]
     if signature.symmetric:
         reached = [one or two for one, two in zip(reached[: len(rows)], reached[len(rows) :], strict=True)]
-    tables = [_table(section) for section in (before, each_row, after)]
+    tables = [instruction_table(section) for section in (before, each_row, after)]
     return Assembly(tables, run.slots * (1 + signature.pullback), len(results), bool(run.deferred), reached)
 
 
@@ -114,6 +114,6 @@ def _spans(slots: Tensor, chosen: set[int]) -> Iterator[tuple[int, int, int]]:
         k += 1 + len(others)
 
 
-def _table(instructions: Sequence[Instruction]) -> "array[int]":
+def instruction_table(instructions: Sequence[Instruction]) -> "array[int]":
     rows = ([address, 2 + len(operands), *operands] for address, *operands in instructions)
     return array("q", [*itertools.chain.from_iterable(rows), 0])

@@ -1,7 +1,7 @@
 """Writing a function in LLVM's language with Python's operators, indexing and ``for``, and compiling it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -11,12 +11,18 @@ INTEGER, POINTER = ir.IntType(64), ir.PointerType()
 _REALS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 #: A formula is one long chain of dependent operations, so a vector can span several registers that take turns.
 MAX_REGISTERS = 4
+# A layer that costs more has enough independent operations by itself, and wider vectors would only slow the build.
+_COSTLIEST_SHORT_LAYER = 8
 
 Operand: TypeAlias = "Value | float"
 
 
 def vector_size(dtype: torch.dtype, registers: int = MAX_REGISTERS) -> int:
     return registers * _register_bytes() // dtype.itemsize
+
+
+def registers_for(layer_costs: Iterable[int]) -> int:
+    return 1 if any(cost > _COSTLIEST_SHORT_LAYER for cost in layer_costs) else MAX_REGISTERS
 
 
 @functools.cache

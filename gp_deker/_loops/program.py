@@ -1,27 +1,21 @@
 """A function of every row and column of a batch of matrices, or its pullback, run as generated loops."""
 
-import ctypes
-import functools
 import math
 from array import array
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._dependencies.threads import GLOBAL_STATE_LOCK
 from .._memory import allocate, require_memory
 from .assembly import Function, Signature, assemble
 from .routines import Job, driver_address, strip_size
+from .running import WORK_IN_A_CALL, built_apart, run_workers
 
 # Work is counted in entries times cost. Less than this does not repay waking a thread.
 _LEAST_WORK_FOR_A_THREAD = 2**14
-# Python sees an interrupt only between calls, so a call gives each thread some hundredths of a second of work.
-_WORK_IN_A_CALL = 2**24
 # A deferred entry costs its caller as much as about this many entries of a block do.
 _DEFERRED_COST = 16
 # Of a worker's list of deferred entries, which must not grow with the square of the rows.
@@ -43,10 +37,9 @@ class Program:
 
     def __init__(self, function: Function, signature: Signature, cost: int) -> None:
         self._signature, self._cost = signature, cost
-        # A new thread is in none of the caller's modes, such as autocast, inference mode or a torch.func transform.
-        with GLOBAL_STATE_LOCK, ThreadPoolExecutor(1) as fresh:
-            self._assembly = fresh.submit(assemble, function, signature).result()
-            self._driver, self._parallel_for = driver_address(signature.dtype), _torch_parallel_for()
+        self._assembly, self._driver = built_apart(
+            lambda: (assemble(function, signature), driver_address(signature.dtype))
+        )
 
     @property
     def results(self) -> int:
@@ -76,11 +69,9 @@ class Program:
         arrays.extend(self._describe_sides(inputs, "bik") + self._describe_sides(sums, "wbik"))
         addresses = [each.buffer_info()[0] for each in (*self._assembly.instructions, arrays)]
         fields = [workers, n, m, symmetric, *addresses, scratch.data_ptr(), scratch.stride(0), self._assembly.slots]
-        step = workers * max(1, _WORK_IN_A_CALL // max(1, n * min(m, strip) * self._cost))
+        step = workers * max(1, WORK_IN_A_CALL // max(1, n * min(m, strip) * self._cost))
         for first in range(0, tasks, step):
-            job = array("q", Job(first, min(tasks, first + step), *fields))
-            if self._parallel_for(0, workers, 1, self._driver, job.buffer_info()[0]):
-                raise RuntimeError("torch could not start its threads.")
+            run_workers(self._driver, workers, array("q", Job(first, min(tasks, first + step), *fields)))
             if max(lists[:, 0].tolist()) > capacity:
                 return None
 
@@ -138,13 +129,3 @@ def _describe(tensor: Tensor | None, axes: str) -> list[int]:
         for axis, length, stride in zip(axes, tensor.shape, tensor.stride(), strict=True):
             described[" wbijk".index(axis)] = stride if length > 1 else 0
     return described
-
-
-@functools.cache
-def _torch_parallel_for() -> Callable[..., int]:
-    """From torch's stable C interface. Threads of our own would compete with torch's, which spin while they wait."""
-    names = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
-    (library,) = (path for path in (Path(torch.__file__).parent / "lib").iterdir() if path.name in names)
-    function = ctypes.CDLL(str(library)).torch_parallel_for
-    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
-    return function

@@ -219,13 +219,9 @@ def driver_address(dtype: torch.dtype) -> int:
     strips = (job["columns"] + (strip - 1)) // strip
 
     def run(instructions: str, row: Value, count: Value) -> None:
-        table, position = Array.at(job[instructions], INTEGER), code.variable(code.integer(0))
-        for _ in code.range(2**62):
-            instruction = table.starting_at(position[0])
-            code.break_unless(instruction[0].compare("!=", 0))
+        for routine, operands in each_instruction(code, job[instructions]):
             place = [slots.pointer, arrays.pointer, worker, batch, row, column, count, scalars.pointer]
-            code.call_address(instruction[0], [instruction.starting_at(2).pointer, *place])
-            position[0] += instruction[1]
+            code.call_address(routine, [operands, *place])
 
     arrays = Array.at(job["arrays"], INTEGER)
     for worker in code.range(last_worker, start=first_worker):
@@ -240,6 +236,16 @@ def driver_address(dtype: torch.dtype) -> int:
                 run("each_row", row, (job["lower_triangle"] > 0).where(count.at_most(row - column + 1), count))
             run("after", code.integer(0), count)
     return code.compile()
+
+
+def each_instruction(code: Code, address: Value) -> Iterator[tuple[Value, Value]]:
+    """Its routine's address, and a pointer to its operands. A zero ends the table."""
+    table, position = Array.at(address, INTEGER), code.variable(code.integer(0))
+    for _ in code.range(2**62):
+        instruction = table.starting_at(position[0])
+        code.break_unless(instruction[0].compare("!=", 0))
+        yield instruction[0], instruction.starting_at(2).pointer
+        position[0] += instruction[1]
 
 
 def _tasks_of(code: Code, job: dict[str, Value], worker: Value) -> Iterator[Value]:

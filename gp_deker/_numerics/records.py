@@ -23,6 +23,11 @@ class Layout(NamedTuple):
             return cls(dict, tuple(map(cls.of, record.values())), tuple(record))
         return cls(type(None) if record is None else Tensor)
 
+    @property
+    def tensors(self) -> int:
+        """How many the record has."""
+        return 1 if self.kind is Tensor else sum(field.tensors for field in self.fields)
+
     def fill(self, tensors: Iterable[Tensor]) -> Any:
         """The record that :func:`flatten` would turn into these tensors. An iterator may hold further ones."""
         return self._fill(iter(tensors))

@@ -1,7 +1,8 @@
 """What a layer is, and the two states that it advances: one row's, and a pair of rows'."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -90,3 +91,15 @@ class Layer(ABC):
 def as_columns(terms: Record) -> Record:
     """The terms of the right rows, ``... x k x m`` each, so that they broadcast against those of the left."""
     return map_tensors(lambda term: term.mT, terms)
+
+
+def check_accuracy(layers: Iterable[tuple[Layer, Any]]) -> None:
+    """Give each nonlinearity one look at the variances that it meets in all these layers, each with its row terms."""
+    # A user's nonlinearity need not be hashable, so they are told apart by identity.
+    nonlinearities, stds = {}, defaultdict(list)
+    for layer, terms in layers:
+        for nonlinearity, std in layer.nonlinearity_inputs(terms):
+            nonlinearities[id(nonlinearity)] = nonlinearity
+            stds[id(nonlinearity)].append(std)
+    for key, nonlinearity in nonlinearities.items():
+        nonlinearity._check_range(stds[key])

@@ -134,13 +134,13 @@ class SumTerms(NamedTuple):
     added: Tensor
 
 
-def _add_rows(main_std: Tensor, added_std: Tensor) -> tuple[Tensor, SumTerms]:
+def add_rows(main_std: Tensor, added_std: Tensor) -> tuple[Tensor, SumTerms]:
     std = torch.hypot(main_std, added_std)
     inverse = std.reciprocal()
     return std, SumTerms(main_std * inverse, added_std * inverse)
 
 
-def _add_pairs(main: PairState, added: PairState | None, left: SumTerms, right: SumTerms) -> PairState:
+def add_pairs(main: PairState, added: PairState | None, left: SumTerms, right: SumTerms) -> PairState:
     """The state of a sum of two independent parts. ``None`` stands for a bias, which is the same for all rows."""
     # This is one minus the weighted correlations, as a sum of non-negative terms so that a tiny result stays accurate.
     weight = left.main * right.main
@@ -150,9 +150,9 @@ def _add_pairs(main: PairState, added: PairState | None, left: SumTerms, right: 
     if added is not None:
         weight = left.added * right.added
         versine = torch.addcmul(versine, weight, added.versine)
-        if tangent is not None and added.tangent is not None:
-            tangent = torch.addcmul(tangent, weight, added.tangent)
-    return main._replace(versine=versine, tangent=tangent)
+        if added.tangent is not None:
+            tangent = weight * added.tangent if tangent is None else torch.addcmul(tangent, weight, added.tangent)
+    return main._replace(versine=versine, coversine=None, tangent=tangent)
 
 
 @dataclass(frozen=True)
@@ -172,13 +172,13 @@ class Dense(NetworkLayer):
             # Later layers divide by it, also after it has underflowed.
             return state._replace(std=std.clamp_min(math.sqrt(torch.finfo(std.dtype).tiny))), None
         assert state.source_std is not None
-        std, terms = _add_rows(std, state.source_std)
+        std, terms = add_rows(std, state.source_std)
         return state._replace(std=std), terms
 
     def pairs(self, state: PairState, left: SumTerms | None, right: SumTerms | None) -> PairState:
         if left is not None and right is not None:
             source = PairState(state.source_versine) if self.injected and state.source_versine is not None else None
-            state = _add_pairs(state, source, left, right)
+            state = add_pairs(state, source, left, right)
         if not self.trained:
             return state
         # The layer's own weights add its covariance to the tangent kernel.
@@ -242,11 +242,11 @@ class Residual(NetworkLayer):
 
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, ResidualTerms]:
         after, branch_terms = self.branch.rows(state, hyperparameters)
-        std, sum_terms = _add_rows(after.std, self.weight * state.std)
+        std, sum_terms = add_rows(after.std, self.weight * state.std)
         return after._replace(std=std), ResidualTerms(branch_terms, sum_terms)
 
     def pairs(self, state: PairState, left: ResidualTerms, right: ResidualTerms) -> PairState:
-        return _add_pairs(self.branch.pairs(state, left.branch, right.branch), state, left.sum, right.sum)
+        return add_pairs(self.branch.pairs(state, left.branch, right.branch), state, left.sum, right.sum)
 
     def finite(self, units: Tensor, network: FinitePass) -> Tensor:
         # The output layer is narrower than its input, and takes the first units.

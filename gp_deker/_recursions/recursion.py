@@ -1,6 +1,5 @@
 """The way from input rows, through a sequence of layers, to kernel values."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +14,7 @@ from .._numerics.pair import safe_sqrt
 from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER, Runner, Step
 from .equilibrium import Equilibrium
-from .layer import Hyperparameters, Layer, PairState, RowState, as_columns
+from .layer import Hyperparameters, Layer, PairState, RowState, as_columns, check_accuracy
 from .ties import LayerStage, is_chaotic, start_state
 
 
@@ -55,6 +54,11 @@ class Rows(NamedTuple):
     source: Embedding | None
     terms: LayerTerms
 
+    @property
+    def like(self) -> Tensor:
+        """A term with the whole batch shape."""
+        return self.embedding.norm
+
 
 @dataclass(frozen=True)
 class Recursion:
@@ -75,6 +79,9 @@ class Recursion:
     close_layers: tuple[Layer, ...] | None
     #: How many times more work than usual it takes to repay ``torch.compile``. Infinite if it cannot be compiled.
     compile_effort: float
+
+    #: How many entries are computed at a time for one pair of rows. A network with positions has more.
+    block_entries = 1
 
     @property
     def cost(self) -> int:
@@ -201,18 +208,10 @@ class Recursion:
         return replace(self, layers=self.close_layers).values(state, one, as_columns(two), EAGER)[:, 0, 0]
 
     def _check_accuracy(self, terms: LayerTerms) -> None:
-        """Give each nonlinearity one look at the variances that it meets in all layers."""
         layers = list(zip(self.layers, terms.layers, strict=True))
         if self.equilibrium is not None:
             layers.append((self.equilibrium.layer, terms.equilibrium))
-        # A user's nonlinearity need not be hashable, so they are told apart by identity.
-        nonlinearities, stds = {}, defaultdict(list)
-        for layer, own_terms in layers:
-            for nonlinearity, std in layer.nonlinearity_inputs(own_terms):
-                nonlinearities[id(nonlinearity)] = nonlinearity
-                stds[id(nonlinearity)].append(std)
-        for key, nonlinearity in nonlinearities.items():
-            nonlinearity._check_range(stds[key])
+        check_accuracy(layers)
 
 
 def _steps(layers: Sequence[Layer], left: LayerTerms, right: LayerTerms) -> list[Step]:

@@ -52,7 +52,7 @@ class InputScaling(torch.nn.Module):
 
     def __init__(self, kernel: Kernel, base: Kernel, in_features: int) -> None:
         super().__init__()
-        self.register_buffer("lengthscale", base.lengthscale.detach().clone())
+        self.register_buffer("lengthscale", base._feature_lengthscale.detach().clone())
         self.register_buffer("active_dims", None if kernel.active_dims is None else kernel.active_dims.clone())
         self.in_features = in_features
         self.out_features = in_features if kernel.active_dims is None else kernel.active_dims.numel()

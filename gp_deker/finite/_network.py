@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._checks import Train, check_count, check_train
+from .._dependencies.lazy_kernels import unscaled
 from .._memory import require_memory
 from .._recursions.network import Architecture
 from .._recursions.network_layers import FinitePass
+from ..kernels._module import ModuleKernel
 from ..kernels._network import NetworkKernel
 from ._description import InputScaling, finite_depth, unwrap
 
@@ -28,10 +30,11 @@ class Trace(NamedTuple):
 
 
 class Network(torch.nn.Module):
-    """A fully connected network with one output, in the parameterisation of an NNGP or NTK kernel.
+    """A network with one output, in the parameterisation of an NNGP or NTK kernel.
 
-    A layer computes ``√(w/fan_in)·W·φ(h) + √b·β + √(g/D)·U·x + a·h``. ``weights[l]`` holds its standard normal
+    A fully connected kernel's layer computes ``√(w/fan_in)·W·φ(h) + √b·β + √(g/D)·U·x + a·h``. ``weights[l]`` holds its standard normal
     ``[W, U, β]`` side by side. The hyperparameters are copied from the kernel and stay fixed.
+    A kernel from ``from_module`` gives its module's layers, with ``width`` channels or units in each hidden one.
 
     :param kernel: An unbatched :class:`~gp_deker.NNGPKernel` or :class:`~gp_deker.NTKernel`, bare or scaled.
     :param in_features: The number of columns of the inputs, inactive ones included.
@@ -39,6 +42,13 @@ class Network(torch.nn.Module):
     :param depth: Hidden layers, in place of the kernel's. Required if that is infinite.
     :param generator: The source of the initial weights, on the kernel's device.
     """
+
+    def __new__(cls, kernel: Kernel | None = None, *args: Any, **kwargs: Any) -> "Network":
+        # That class derives from this one.
+        from ._module_network import ModuleNetwork
+
+        is_of_module = cls is Network and isinstance(kernel, Kernel) and isinstance(unscaled(kernel)[0], ModuleKernel)
+        return super().__new__(ModuleNetwork if is_of_module else cls)
 
     def __init__(
         self,
@@ -77,6 +87,10 @@ class Network(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The outputs for ``... x D`` inputs, with shape ``...``."""
         return self.output_std * self._trace(x).output.squeeze(-1)
+
+    def _positions(self, layer: int) -> tuple[int, ...]:
+        """The dimensions between the rows and the units in a matrix's outputs."""
+        return ()
 
     def _trained_layers(self, train: Train) -> slice:
         return slice(0 if check_train(train) == "all" else -1, None)

@@ -22,6 +22,7 @@ from .._engine.policy import Evaluation, choose_runner, is_too_large_to_store
 from .._engine.recomputed import batch_shape_of
 from .._memory import require_memory
 from .._numerics.stages import EAGER
+from .._positions.recursion import AnyRecursion
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point
 from .._recursions.recursion import Recursion
 from ._deferred_error import DeferredError
@@ -85,8 +86,20 @@ class RecursiveKernel(ParameterizedKernel):
             raise ValueError(f"Unknown matrix_free={value!r}. Choose from True, False or None, which goes by size.")
         self._matrix_free = value
 
-    def _recursion(self) -> Recursion:
+    def _recursion(self) -> AnyRecursion:
         raise NotImplementedError
+
+    def _hyperparameters(self) -> dict[str, Tensor]:
+        """As the recursion takes them."""
+        return {name: getattr(self, name) for name in self._learnable}
+
+    @property
+    def _feature_lengthscale(self) -> Tensor:
+        """What a row is divided by."""
+        return self.lengthscale
+
+    def _check_inputs(self, x1: Tensor, x2: Tensor) -> None:
+        check_inputs(x1, x2, self.ard_num_dims)
 
     def _check_solvable(self, hyperparameters: Mapping[str, Tensor]) -> None:
         """Raise :class:`UnsolvableError` unless there is a fixed point."""
@@ -95,7 +108,7 @@ class RecursiveKernel(ParameterizedKernel):
     def __call__(self, x1: Tensor, x2: Tensor | None = None, *args: Any, **params: Any) -> Tensor | LinearOperator:
         # `forward` checks all this too, since wrappers skip `__call__`. Here the error comes at the user's own line.
         if settings.lazily_evaluate_kernels.on():
-            check_inputs(*self._active_columns(x1, x2), self.ard_num_dims)
+            self._check_inputs(*self._active_columns(x1, x2))
         return super().__call__(x1, x2, *args, **params)
 
     def forward(
@@ -113,7 +126,7 @@ class RecursiveKernel(ParameterizedKernel):
     def prediction_strategy(
         self, train_inputs: Any, train_prior_dist: MultivariateNormal, train_labels: Tensor, likelihood: Any
     ) -> ExactPredictionStrategy:
-        warn_if_uncentred(train_prior_dist.lazy_covariance_matrix.x1, self.lengthscale)
+        warn_if_uncentred(train_prior_dist.lazy_covariance_matrix.x1, self._feature_lengthscale)
         return ExactPredictionStrategy(train_inputs, train_prior_dist, train_labels, likelihood)
 
     def inspect_fixed_point(self, x1: Tensor, x2: Tensor | None = None) -> FixedPointReport:
@@ -127,7 +140,9 @@ class RecursiveKernel(ParameterizedKernel):
             x1, x2, hyperparameters = self._prepare(*self._active_columns(x1, x2))
             if not (x1.numel() and x2.numel()):
                 raise ValueError("There is no solve to inspect without rows. Pass at least one in x1 and in x2.")
-            return inspect_fixed_point(self._recursion(), x1, x2, hyperparameters)
+            recursion = self._recursion()
+            assert isinstance(recursion, Recursion)
+            return inspect_fixed_point(recursion, x1, x2, hyperparameters)
 
     def _evaluate(self, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool) -> Tensor | LinearOperator:
         x1, x2, hyperparameters = self._prepare(x1, x2)
@@ -158,7 +173,7 @@ class RecursiveKernel(ParameterizedKernel):
         return result
 
     def _compute(
-        self, recursion: Recursion, x1: Tensor, x2: Tensor, hyperparameters: dict[str, Tensor], diag: bool
+        self, recursion: AnyRecursion, x1: Tensor, x2: Tensor, hyperparameters: dict[str, Tensor], diag: bool
     ) -> tuple[Tensor | LinearOperator, list[Tensor]]:
         """The result, and tensors that are finite if it is."""
         lengthscale, runner = hyperparameters["lengthscale"], functools.partial(choose_runner, self.evaluation)
@@ -176,11 +191,14 @@ class RecursiveKernel(ParameterizedKernel):
             bounds = [dense.paired(recursion, side, side, EAGER) for side in sides]
         return MatrixFreeOperator.between(recursion, sides[0], sides[-1], runner), bounds
 
-    def _check_size(self, recursion: Recursion, x1: Tensor, x2: Tensor) -> None:
+    def _check_size(self, recursion: AnyRecursion, x1: Tensor, x2: Tensor) -> None:
         if not torch.jit.is_tracing():
             rows = max(x1.shape[:-1].numel(), x2.shape[:-1].numel())
-            needed = rows * len(recursion.layers) * _NUMBERS_FOR_A_ROW * x1.element_size()
-            require_memory(needed, x1.device, f"depth={self.depth} on {rows} rows", "Lower the depth.")
+            if isinstance(recursion, Recursion):
+                needed = rows * len(recursion.layers) * _NUMBERS_FOR_A_ROW * x1.element_size()
+                require_memory(needed, x1.device, f"depth={self.depth} on {rows} rows", "Lower the depth.")
+            else:
+                recursion.check_size(rows, x1)
         elif self.depth == math.inf:
             raise RuntimeError(
                 "torch.jit.trace cannot record a kernel with depth=math.inf, whose number of iterations depends on "
@@ -192,11 +210,11 @@ class RecursiveKernel(ParameterizedKernel):
 
     def _prepare(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Checked inputs and hyperparameters, all in the widest of their dtypes."""
-        check_inputs(x1, x2, self.ard_num_dims)
+        self._check_inputs(x1, x2)
         dtype = torch.promote_types(torch.promote_types(x1.dtype, x2.dtype), self.raw_lengthscale.dtype)
         if dtype not in (torch.float32, torch.float64):
             raise TypeError(f"The kernel cannot compute in {dtype}. Use real float32 or float64 data and parameters.")
-        hyperparameters = {name: getattr(self, name).to(dtype) for name in self._learnable}
+        hyperparameters = {name: value.to(dtype) for name, value in self._hyperparameters().items()}
         refuse_forward_mode(x1, x2, *hyperparameters.values())
         if self.depth == math.inf:
             self._check_solvable(hyperparameters)

@@ -40,6 +40,10 @@ class Hyperparameter:
     def __get__(self, kernel: Kernel | None, owner: type | None = None) -> Self | Tensor:
         if kernel is None:
             return self
+        return self._shown(kernel, self.learnable(kernel))
+
+    def learnable(self, kernel: Kernel) -> Tensor:
+        """The value in the shape of the raw parameter."""
         raw = getattr(kernel, self.raw_name, None)
         if raw is None:
             return kernel.raw_lengthscale.new_zeros(*kernel.batch_shape, 1, 1)
@@ -48,7 +52,7 @@ class Hyperparameter:
 
     def __set__(self, kernel: Kernel, value: Value) -> None:
         raw = getattr(kernel, self.raw_name, None)
-        exact = self._as_tensor(value)
+        exact = self.as_tensor(self.name, value)
         if raw is None:
             if exact.any():
                 raise ValueError(
@@ -56,6 +60,7 @@ class Hyperparameter:
                     f"non-zero starting value for {self.name}."
                 )
             return
+        exact = self._learnable_part(kernel, exact)
         if not is_loading_samples(kernel):
             exact = self._shaped(exact, raw.shape)
         constraint = self._constraint(kernel)
@@ -73,11 +78,19 @@ class Hyperparameter:
         kernel._exact_values[self.name] = (exact.detach().clone(), rounded)
 
     def register(
-        self, kernel: Kernel, value: Value | None, default: float, constraint: Interval | None, prior: Prior | None
+        self,
+        kernel: Kernel,
+        value: Value | None,
+        default: float,
+        constraint: Interval | None,
+        prior: Prior | None,
+        width: int | None = None,
     ) -> None:
         """Create the parameter and set its starting value: ``value``, or else the constraint's, or ``default``."""
-        if not hasattr(kernel, self.raw_name):
-            kernel.register_parameter(self.raw_name, torch.nn.Parameter(torch.zeros(*kernel.batch_shape, 1, 1)))
+        if width is not None or not hasattr(kernel, self.raw_name):
+            kernel.register_parameter(
+                self.raw_name, torch.nn.Parameter(torch.zeros(*kernel.batch_shape, 1, width or 1))
+            )
         if constraint is None and not self.signed:
             constraint = Positive()
         if constraint is not None:
@@ -111,19 +124,27 @@ class Hyperparameter:
         return Interval(lower, upper, initial_value=start)
 
     def is_removed_by(self, value: Value | None) -> bool:
-        return self.removable and value is not None and not self._as_tensor(value).any()
+        return self.removable and value is not None and not self.as_tensor(self.name, value).any()
 
     def _constraint(self, kernel: Kernel) -> Interval | None:
         return getattr(kernel, f"{self.raw_name}_constraint", None)
 
-    def _as_tensor(self, value: Any) -> Tensor:
+    def _shown(self, kernel: Kernel, learnable: Tensor) -> Tensor:
+        return learnable
+
+    def _learnable_part(self, kernel: Kernel, value: Tensor) -> Tensor:
+        """The inverse of :meth:`_shown`."""
+        return value
+
+    @staticmethod
+    def as_tensor(name: str, value: Any) -> Tensor:
         try:
             # On the CPU, since some devices have no float64.
             return torch.as_tensor(
                 value.cpu() if isinstance(value, Tensor) else value, dtype=torch.float64, device="cpu"
             )
         except (TypeError, ValueError, RuntimeError):
-            raise TypeError(f"{self.name} must be a number or a tensor; got {self.name}={value!r}.") from None
+            raise TypeError(f"{name} must be a number or a tensor; got {name}={value!r}.") from None
 
     def _shaped(self, value: Tensor, shape: torch.Size) -> Tensor:
         if value.numel() == shape.numel():
@@ -159,8 +180,12 @@ def _invert(constraint: Interval, value: Tensor) -> Tensor:
     return raw + correction.nan_to_num(0.0, 0.0, 0.0)
 
 
+def learnable_value(kernel: Kernel, name: str) -> Tensor:
+    return getattr(type(kernel), name).learnable(kernel)
+
+
 def _get(name: str, kernel: Kernel) -> Tensor:
-    return getattr(kernel, name)
+    return learnable_value(kernel, name)
 
 
 def _set(name: str, kernel: Kernel, value: Value) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from .._checks import Train, check_number
 from .._engine.policy import Evaluation
+from .._modules.description import Parameterization
+from .._positions.recursion import AnyRecursion
 from .._recursions.network import Architecture
-from .._recursions.recursion import Recursion
 from ..activations import Activation
 from ..activations._named import ActivationLike, as_activation
 from ._base import SOLVABLE_MARGIN, RecursiveKernel, UnsolvableError, check_kernel_depth
 from ._hyperparameter import Hyperparameter, Value
+from ._layer_variances import LayerValues
 from ._starting_values import critical_weight_variance, default_bias_variance
 
 
@@ -78,6 +80,44 @@ class NetworkKernel(RecursiveKernel):
         }
         super().__init__(values, defaults, solvable, priors_and_constraints, ard_num_dims, batch_shape, active_dims)
 
+    @classmethod
+    def from_module(
+        cls,
+        module: torch.nn.Module,
+        input_shape: Sequence[int] | int,
+        *,
+        weight_variance: LayerValues | None = None,
+        bias_variance: LayerValues | None = None,
+        parameterization: Parameterization = "standard",
+        **options: Any,
+    ) -> "NetworkKernel":
+        """The kernel of a torch module whose hidden layers are infinitely wide. It keeps no reference to the module.
+
+        :param module: Made of ``Linear``, ``Conv1d``, ``Conv2d``, average pooling, ``LayerNorm``, elementwise
+            activations, reshapes and sums of branches. ``torch.fx`` must be able to trace it.
+        :param input_shape: Of one input, without the batch dimension. A row is one input, flattened.
+        :param weight_variance: The start of ``fan_in`` times the weights' variance. One number is one parameter for
+            all layers, and a list has one for each ``Linear`` and convolution, in the order in which they run. By
+            default each layer's is estimated from its weights.
+        :param bias_variance: The same for the biases. A list has 0 for a layer without one.
+        :param parameterization: ``"standard"`` gives the tangent kernel that ``torch.optim.SGD`` sees in the module
+            as it stands. ``"ntk"`` gives that of standard normal weights, which does not depend on the widths.
+        :param options: ``progress=False`` hides the bar of a long matrix. ``ard_num_dims`` is the number of channels
+            or of features. ``lengthscale``, ``batch_shape``, ``active_dims``, ``evaluation``, ``matrix_free``, priors
+            and constraints are as in the constructor.
+
+        Example::
+
+            kernel = NTKernel.from_module(net, (3, 32, 32))
+            gram = kernel(images.flatten(1)).to_dense()
+        """
+        # Those classes derive from this one.
+        from ._module import ModuleNNGPKernel, ModuleNTKernel
+
+        options |= {"weight_variance": weight_variance, "bias_variance": bias_variance}
+        kind = ModuleNNGPKernel if cls._train is None else ModuleNTKernel
+        return kind(module, input_shape, parameterization=parameterization, **options)
+
     @property
     def activation(self) -> Activation:
         """The network's nonlinearity."""
@@ -88,7 +128,12 @@ class NetworkKernel(RecursiveKernel):
         """The weight of the skip connection around each layer."""
         return self._residual
 
-    def _recursion(self) -> Recursion:
+    @property
+    def _is_homogeneous(self) -> bool:
+        """Whether scaling the inputs and the biases by c > 0 scales the output by c."""
+        return self.activation._homogeneous
+
+    def _recursion(self) -> AnyRecursion:
         biased, injected = "bias_variance" in self._learnable, "input_variance" in self._learnable
         return Architecture(self.activation, self.depth, self.residual, biased, injected, self._train).recursion()
 

@@ -20,7 +20,7 @@ from .._checks import check_count
 from .._component import list_choices
 from .._memory import require_memory
 from ..activations import Activation
-from ._hyperparameter import Hyperparameter, Value
+from ._hyperparameter import Hyperparameter, Value, learnable_value
 
 _STATE_FORMAT = 1
 # Other libraries' names that are too unlike ours to be taken for a misspelling.
@@ -34,6 +34,7 @@ class ParameterizedKernel(Kernel):
     :param defaults: The default start of those that this kernel's structure uses.
     :param solvable: Bounds that a hyperparameter's constraint is narrowed to.
     :param options: The user's ``<name>_prior`` and ``<name>_constraint`` keywords.
+    :param widths: The last dimension of those that have one of their own.
     """
 
     has_lengthscale = True
@@ -48,6 +49,7 @@ class ParameterizedKernel(Kernel):
         ard_num_dims: int | None,
         batch_shape: torch.Size | None,
         active_dims: tuple[int, ...] | None,
+        widths: Mapping[str, int] | None = None,
     ) -> None:
         self._check_options(options, values)
         if ard_num_dims is not None:
@@ -72,7 +74,7 @@ class ParameterizedKernel(Kernel):
             if name in defaults and not declaration.is_removed_by(value):
                 if name in solvable:
                     constraint = declaration.narrow(self, constraint, *solvable[name])
-                declaration.register(self, value, defaults[name], constraint, prior)
+                declaration.register(self, value, defaults[name], constraint, prior, (widths or {}).get(name))
                 self._learnable += (name,)
             elif constraint is not None or prior is not None:
                 raise ValueError(
@@ -144,7 +146,7 @@ class ParameterizedKernel(Kernel):
         (value, rounded), raw = self._exact_values[name], getattr(self, f"raw_{name}")
         if not raw.dtype == rounded.dtype == torch.float32 or raw.is_meta or not torch.equal(raw.cpu(), rounded):
             return False
-        return torch.allclose(getattr(self, name).cpu().double(), value, rtol=1e-5, atol=0)
+        return torch.allclose(learnable_value(self, name).cpu().double(), value, rtol=1e-5, atol=0)
 
     def __getitem__(self, index: Any) -> Self:
         return self._rebatched(lambda kernel: Kernel.__getitem__(kernel, index)) if self.batch_shape else self
@@ -164,7 +166,7 @@ class ParameterizedKernel(Kernel):
         return result
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self._structure().items())
+        return in_words(self._structure())
 
     def get_extra_state(self) -> Tensor:
         # BoTorch needs every entry of a state_dict to be a tensor.
@@ -184,9 +186,13 @@ class ParameterizedKernel(Kernel):
                 if (series := activation._in_place_of) is not None:
                     saved["structure"] = {k: v.replace(series, repr(activation)) for k, v in saved["structure"].items()}
             if saved["structure"] != self._structure():
-                theirs = ", ".join(f"{name}={value}" for name, value in saved["structure"].items())
+                theirs, ours = in_words(saved["structure"]), in_words(self._structure())
                 raise RuntimeError(
-                    f"The state was saved from a kernel with {theirs}, but this one has {self.extra_repr()}. Build "
+                    f"The state was saved from a kernel with {theirs}, but this one has {ours}. Build "
                     f"the same kernel or, to reuse the values anyway, delete {key!r} and load with strict=False."
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def in_words(settings: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())

@@ -78,7 +78,7 @@ def test_any_shapes_strides_and_threads(data, dtype, batch, n, m, symmetric):
 
 
 def test_work_in_many_calls(monkeypatch):
-    monkeypatch.setattr(program_module, "_WORK_IN_A_CALL", 1)
+    monkeypatch.setattr(program_module, "WORK_IN_A_CALL", 1)
     inputs, result = [torch.randn(3, 300, width) for width in (4, 1)], torch.empty(3, 300, 300, 1)
     with threads(2):
         built(torch.float64, True, False).run(inputs, result)

@@ -1,0 +1,81 @@
+"""A module's variances: one for all its layers of weights, or one for each."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from .._modules.reader import Reading
+from ._hyperparameter import Hyperparameter
+
+LayerValues: TypeAlias = float | Sequence[float] | Tensor
+
+
+class BiasVariances(Hyperparameter):
+    """A list reads and is set with 0 for each layer without a bias. Those have no parameter, and no prior."""
+
+    def _shown(self, kernel: Kernel, learnable: Tensor) -> Tensor:
+        if all(kernel._biased) or not kernel._lists_biases:
+            return learnable
+        zeros = learnable.new_zeros(*learnable.shape[:-1], len(kernel._biased))
+        return zeros.index_copy(-1, torch.tensor(kernel._biased, device=zeros.device).nonzero()[:, 0], learnable)
+
+    def _learnable_part(self, kernel: Kernel, value: Tensor) -> Tensor:
+        if value.shape[-1:] != (len(kernel._biased),) or not kernel._lists_biases:
+            return value
+        biased = torch.tensor(kernel._biased, device=value.device)
+        if value[..., ~biased].any():
+            raise ValueError(
+                f"Cannot set bias_variance={value.tolist()}: the kernel was built without that term in the layers "
+                f"{(~biased).nonzero()[:, 0].tolist()}. Keep those at 0, or build it with a non-zero start for them."
+            )
+        return value[..., biased]
+
+
+class Start(NamedTuple):
+    """The last dimension of both has one entry, or one for each layer that has such a variance."""
+
+    weight: Tensor
+    bias: Tensor
+    biased: tuple[bool, ...]
+    lists_biases: bool
+
+
+@torch.no_grad()
+def starting_variances(reading: Reading, weight: LayerValues | None, bias: LayerValues | None) -> Start:
+    """What is left out is estimated from the module's own weights."""
+    description, parameters = reading
+    names = [description.nodes[place].name for place in description.weights]
+    has_bias = torch.tensor([each.bias is not None for each in parameters], device="cpu")
+    if weight is None:
+        weight = [each.weight[0].numel() * _mean_square(each.weight) for each in parameters]
+        for name, estimate in zip(names, weight, strict=True):
+            if not 0 < estimate < torch.inf:
+                raise ValueError(f"The weights of {name!r} have the variance {estimate}. Pass weight_variance=...")
+    if bias is None:
+        bias = [0.0 if each.bias is None else _mean_square(each.bias) for each in parameters]
+    weights, biases = _checked("weight_variance", weight, names), _checked("bias_variance", bias, names)
+    if biases.dim() == 0:
+        biased = has_bias & (biases != 0)
+        return Start(torch.atleast_1d(weights), biases.view(1) * biased.any(), tuple(biased.tolist()), False)
+    biased = (biases != 0).view(-1, len(names)).any(0)
+    for name, is_wrong in zip(names, biased & ~has_bias, strict=True):
+        if is_wrong:
+            raise ValueError(f"bias_variance={bias} gives {name!r} a variance, but it has no bias. Put 0 in its place.")
+    return Start(torch.atleast_1d(weights), biases[..., biased], tuple(biased.tolist()), True)
+
+
+def _mean_square(parameter: Tensor) -> float:
+    return parameter.cpu().double().square().mean().item()
+
+
+def _checked(name: str, value: Any, layers: list[str]) -> Tensor:
+    tensor = Hyperparameter.as_tensor(name, value).clone(memory_format=torch.contiguous_format)
+    if tensor.dim() and tensor.size(-1) != len(layers):
+        raise ValueError(
+            f"{name} has {tensor.size(-1)} entries, but the module runs {len(layers)} Linear and convolution layers: "
+            f"{layers}. Pass one number, or one for each of them."
+        )
+    return tensor
