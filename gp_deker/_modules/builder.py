@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .._positions.axis import Maps
-from ..activations._named import as_activation
 from .description import Description, Input, Node, Nonlinear, Operation, Pool, Scale, Sum, Weights
 from .expression import VARIABLE, Expression
 from .places import PADDING, ROWS, Units
@@ -66,7 +65,7 @@ class Builder:
         if isinstance(operation, Weights):
             roots, is_gaussian = frozenset([place]), True
         units = units or facts[0].units
-        self._nodes.append(Node(operation, sources, (units.height, units.width), self.scope.name))
+        self._nodes.append(Node(operation, sources, (units.height, units.width), self.scope.name if sources else ""))
         self._facts.append(_Facts(units, roots, is_gaussian))
         return place
 
@@ -130,7 +129,7 @@ class Builder:
         node = node if before == 1 else self.add(Scale(before), (node,))
         if function is not None:
             try:
-                node = self.add(Nonlinear(as_activation(function)), (node,))
+                node = self.add(Nonlinear(function.activation()), (node,))
             except ValueError:
                 raise NoLimitError(f"computes {function}, which is not finite for all z. Use one that is.") from None
         return node if after == 1 else self.add(Scale(after), (node,))

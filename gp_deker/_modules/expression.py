@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..activations import Activation
+from ..activations._named import as_activation
+
 
 @dataclass(frozen=True, repr=False)
 class Expression:
@@ -28,6 +31,15 @@ class Expression:
             return "z"
         keywords = [f"{name}={value!r}" for name, value in self.kwargs if name != "inplace"]
         return f"{name_of(self.function).strip('_')}({', '.join([*map(repr, self.args), *keywords])})"
+
+    def __hash__(self) -> int:
+        # A user's activation need not be hashable.
+        return hash(repr(self))
+
+    def activation(self) -> Activation:
+        if isinstance(self.function, Activation) and self.args == (VARIABLE,):
+            return self.function
+        return as_activation(self)
 
     def is_elementwise(self) -> bool:
         z = _probe()
@@ -83,7 +95,7 @@ class Factored(NamedTuple):
 
 
 def name_of(function: Callable[..., Any] | str) -> str:
-    return function if isinstance(function, str) else function.__name__
+    return function if isinstance(function, str) else getattr(function, "__name__", repr(function))
 
 
 def call(function: Callable[..., Any] | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

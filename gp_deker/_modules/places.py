@@ -35,8 +35,7 @@ class Units(NamedTuple):
         return torch.arange(ROWS * math.prod(self), device="cpu").view(ROWS, *self)
 
     def coordinates(self, numbers: Tensor) -> Coordinates:
-        if (numbers == PADDING).any():
-            raise NoLimitError("reads padded zeros. Pad just before a convolution or a pooling.")
+        check_unpadded(numbers)
         positions = numbers // self.channels
         lines = positions // self.width
         return Coordinates(lines // self.height, lines % self.height, positions % self.width, numbers % self.channels)
@@ -117,6 +116,11 @@ class Reduction(NamedTuple):
             for positions, each, summed in zip(self.positions, self.terms[1:3], self.summed, strict=True)
         )
         return result.numbers()[self.terms.row[..., 0], down, across]
+
+
+def check_unpadded(numbers: Tensor) -> None:
+    if (numbers == PADDING).any():
+        raise NoLimitError("reads padded zeros. Pad just before a convolution or a pooling.")
 
 
 def varies_in_sum(coordinate: Tensor) -> bool:

@@ -71,14 +71,17 @@ class _Call(NamedTuple):
         if not values:
             return call(*self)
         first, name = values[0], name_of(self.function).rstrip("_")
-        refuse_known(name)
         if _DOES_NOTHING.fullmatch(name):
             return first
         if _REARRANGES.fullmatch(name) or name == "pad":
             return self._rearranged(first, name)
         if (rule := self._layer_rule(rules, name, first)) is not None:
             return rule()
-        result = self._arithmetic(rules, name, values)
+        try:
+            result = self._arithmetic(rules, name, values)
+        except NoLimitError:
+            refuse_known(name)
+            raise
         if self.kwargs.get("inplace") or name_of(self.function).endswith("_"):
             _overwrite(first, result)
             return first

@@ -10,11 +10,9 @@ from .._positions.axis import Maps, identity_maps
 from .builder import Builder, Value
 from .description import Norm, Weights
 from .expression import Expression
-from .places import PADDING, Picture, Reduction, Units, varies_in_sum
+from .places import PADDING, Picture, Reduction, Units, check_unpadded, varies_in_sum
 from .tracing import NoLimitError
 from .windows import Sizes, convolution_maps, pooling_maps
-
-_NOT_GAUSSIAN = "has an input that is not Gaussian. Put a Linear or a convolution directly before it."
 
 
 class Parameters(NamedTuple):
@@ -94,8 +92,8 @@ class Rules(Builder):
     def layer_norm(
         self, input: Value, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
     ) -> Value:
-        if self.is_inputs(input.content.node) or not self.is_gaussian(node := self.node_of(input)):
-            raise NoLimitError(_NOT_GAUSSIAN)
+        self._check_gaussian(input.content.node, input.content.expression.slope() is not None)
+        node = self.node_of(input)
         count = len(normalized_shape)
         _check_shape(input, input.numbers.shape[-count:] == tuple(normalized_shape), f"{tuple(normalized_shape)} last")
         at = self.units(node).coordinates(input.numbers.flatten(-count))
@@ -122,10 +120,12 @@ class Rules(Builder):
     def elementwise(self, input: Value, expression: Expression) -> Value:
         """``expression`` goes on from the input's own, or from those of other values of the same units."""
         if expression.slope() is None:
-            is_second = self.scope.kind.__module__ == nn.ReLU.__module__ and input.content.expression.slope() is None
-            if is_second or not self.is_gaussian(input.content.node):
-                raise NoLimitError(_NOT_GAUSSIAN)
-            self.units(self.node_of(self.value(input.content.node, input.numbers))).coordinates(input.numbers)
+            # Other calls may be parts of one activation, as in h * tanh(softplus(h)).
+            is_whole_activation = self.scope.kind.__module__ == nn.ReLU.__module__
+            self._check_gaussian(
+                input.content.node, not is_whole_activation or input.content.expression.slope() is not None
+            )
+            check_unpadded(input.numbers)
         result = self.value(input.content.node, input.numbers.clone())
         result.content.expression = expression
         return result
@@ -143,6 +143,15 @@ class Rules(Builder):
                 "and a Linear."
             )
         return self.add_pool(node, sums.maps(self.units(node), power=0, pools=False))
+
+    def _check_gaussian(self, node: int | None, is_linear_in_node: bool) -> None:
+        if self.is_inputs(node):
+            raise NoLimitError(
+                "acts on the inputs, which are not Gaussian. Apply it to the data beforehand, or put a Linear or a "
+                "convolution before it."
+            )
+        if not (is_linear_in_node and self.is_gaussian(node)):
+            raise NoLimitError("has an input that is not Gaussian. Put a Linear or a convolution directly before it.")
 
     def _unshared(self, weight: Any, bias: Any) -> Parameters:
         used = {id(each) for parameters in self.parameters.values() for each in parameters if each is not None}

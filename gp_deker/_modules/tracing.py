@@ -3,12 +3,14 @@
 import copy
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from .._dependencies.threads import GLOBAL_STATE_LOCK
+from ..activations import Activation
 
 # Patterns for the names of torch's classes and functions, in lower case and without underscores.
 _SUBSTITUTES = {
@@ -18,6 +20,7 @@ _SUBSTITUTES = {
     r"^(rnn|lstm|gru)": "It uses its weights more than once. Use Conv1d layers.",
     r"softm(ax|in)": "Leave it out: the kernel describes the logits.",
     r"^[pr]relu": "Use a LeakyReLU with a fixed slope.",
+    r"(script|optimized|traced)module": "Pass the module as it was before torch.jit or torch.compile.",
     r"embedding": "Pass one-hot rows to a Linear.",
     r"convtranspose|(conv|pool)3d|upsample|interpolate": "Use Conv1d, Conv2d and their average poolings.",
     r"^(matmul|b?mm|einsum|bilinear)$": "Apply weights with a Linear, and add branches in place of multiplying them.",
@@ -61,6 +64,9 @@ def trace(module: nn.Module) -> Trace:
     try:
         tensors = {id(each): each for each in (*module.parameters(), *module.buffers())}
         root = _Root(copy.deepcopy(module, tensors)).eval()
+        for each in root.modules():
+            own = {name: value for name, value in vars(each).items() if isinstance(value, Activation)}
+            vars(each).update({name: partial(_as_one_call, activation) for name, activation in own.items()})
         # While it runs, fx reroutes the calls of all modules.
         with GLOBAL_STATE_LOCK:
             return Trace(tracer.trace(root), root)
@@ -71,6 +77,11 @@ def trace(module: nn.Module) -> Trace:
             f"cannot be traced by torch.fx ({type(error).__name__}: {error}). Write forward with one input and no "
             "control flow that depends on it or on its shape, or list the layers in an nn.Sequential."
         ) from error
+
+
+def _as_one_call(activation: Activation, z: fx.Proxy) -> fx.Proxy:
+    """Tracing through an activation of ours would lose its moments and its settings."""
+    return z.tracer.create_proxy("call_function", activation, (z,), {}, name="activation")
 
 
 class _Root(nn.Module):
@@ -104,6 +115,9 @@ class _Tracer(fx.Tracer):
             refuse_known(type(m).__name__)
         if any(map(torch.nn.parameter.is_lazy, m.parameters(recurse=False))):
             raise NoLimitError("has no weights yet. Call the module once on a batch of inputs.")
+        # These two check their input's rank, which fx takes for control flow.
+        if isinstance(m, nn.CircularPad1d | nn.CircularPad2d):
+            forward = partial(nn.functional.pad, pad=m.padding, mode="circular")
         result = forward(*args, **kwargs)
         self.scopes.pop()
         return result

@@ -130,7 +130,7 @@ class _Axis:
                 self._links[number] = node.maps[axis].links(read)
                 read = self._links[number].source
             for source in node.sources:
-                self.pairs[source] = np.union1d(self.pairs[source], read)
+                self.pairs[source] = _distinct(np.concatenate([self.pairs[source], read]))
         # A chain works on its source's array as it is.
         for number, node in nodes.items():
             if isinstance(node, Chain):
@@ -148,7 +148,7 @@ class _Axis:
             label = labels[move.source][each.source] if move.stores else labels[move.target][each.target]
             for number, part in enumerate(_sorted_into(len(groups), label)):
                 target, source = each.target[part], each.source[part]
-                targets = np.unique(target) if move.stores else members[move.target][number]
+                targets = _distinct(target) if move.stores else members[move.target][number]
                 sources = members[move.source][number]
                 groups[number].routes[move] = Route(
                     targets if move.stores else np.arange(len(targets)),
@@ -193,3 +193,8 @@ class _Axis:
 def _sorted_into(count: int, labels: Indices) -> list[Indices]:
     """For each label, the places that have it, in order."""
     return np.split(labels.argsort(kind="stable"), np.bincount(labels, minlength=count).cumsum()[:-1])
+
+
+def _distinct(numbers: Indices) -> Indices:
+    """In order. Asked for counts too, NumPy sorts, which for these numbers is many times faster than its hashing."""
+    return np.unique(numbers, return_counts=True)[0]

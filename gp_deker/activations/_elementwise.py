@@ -79,6 +79,7 @@ class Elementwise(Activation):
         left, right = pair._integrals
         return self._sum(self._derivative, pair, left and left.derivative_series, right and right.derivative_series)
 
+    @torch.no_grad()
     def error(self, variance: Tensor | float) -> Tensor:
         """Estimate the worst error of either moment at this variance, relative to its value at correlation 1.
 

@@ -32,9 +32,9 @@ class Trace(NamedTuple):
 class Network(torch.nn.Module):
     """A network with one output, in the parameterisation of an NNGP or NTK kernel.
 
-    A fully connected kernel's layer computes ``√(w/fan_in)·W·φ(h) + √b·β + √(g/D)·U·x + a·h``. ``weights[l]`` holds its standard normal
-    ``[W, U, β]`` side by side. The hyperparameters are copied from the kernel and stay fixed.
-    A kernel from ``from_module`` gives its module's layers, with ``width`` channels or units in each hidden one.
+    A fully connected kernel's layer computes ``√(w/fan_in)·W·φ(h) + √b·β + √(g/D)·U·x + a·h``, and ``weights[l]``
+    holds its standard normal ``[W, U, β]`` side by side. A kernel from ``from_module`` gives its module's layers, with
+    ``width`` channels or units in each hidden one. The hyperparameters are copied from the kernel and stay fixed.
 
     :param kernel: An unbatched :class:`~gp_deker.NNGPKernel` or :class:`~gp_deker.NTKernel`, bare or scaled.
     :param in_features: The number of columns of the inputs, inactive ones included.

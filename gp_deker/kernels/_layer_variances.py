@@ -64,7 +64,7 @@ def starting_variances(reading: Reading, weight: LayerValues | None, bias: Layer
     for name, is_wrong in zip(names, biased & ~has_bias, strict=True):
         if is_wrong:
             raise ValueError(f"bias_variance={bias} gives {name!r} a variance, but it has no bias. Put 0 in its place.")
-    return Start(torch.atleast_1d(weights), biases[..., biased], tuple(biased.tolist()), True)
+    return Start(torch.atleast_1d(weights), biases[..., biased], tuple(biased.tolist()), bool(biased.any()))
 
 
 def _mean_square(parameter: Tensor) -> float:

@@ -54,6 +54,9 @@ class ModuleKernel(NetworkKernel):
         reading = read_module(module, tuple(check_count("input_shape", size) for size in sizes))
         self._description, self._parameterization = reading.description, parameterization
         self._depth, self._residual = len(reading.parameters) - 1, 0.0
+        activations = self._activations()
+        if activations and all(each == activations[0] for each in activations):
+            self._activation = activations[0]
         self.evaluation, self.matrix_free, self._progress = evaluation, matrix_free, progress
         _check_columns(reading.description, ard_num_dims, active_dims)
 
@@ -95,13 +98,6 @@ class ModuleKernel(NetworkKernel):
     @progress.setter
     def progress(self, value: bool) -> None:
         self._progress = value
-
-    @property
-    def activation(self) -> Activation:
-        """The module's nonlinearity, if it has just one."""
-        if len(set(self._activations())) != 1:
-            raise AttributeError("The module has no single activation. Print the kernel to see its layers.")
-        return self._activations()[0]
 
     @property
     def _is_homogeneous(self) -> bool:

@@ -12,6 +12,7 @@ from gp_deker import GradientFlow, NNGPKernel, fit
 from gp_deker._engine import tiles
 from gp_deker.distributed import shared_tiles
 
+from ..modules.support import SHAPE, pooling_net, rows
 from ..support import GP, assert_matches, gradients
 
 RANK = int(os.environ["RANK"])
@@ -48,6 +49,20 @@ def results_match_dense():
     for tolerance, ours, theirs in zip((1e-11, 1e-4), actual, expected, strict=True):
         for one, two in zip(ours, theirs, strict=True):
             assert_matches(one, two.detach(), tolerance)
+
+
+def a_convolutional_kernel_matches_dense():
+    torch.manual_seed(0)
+    kernel, x = NNGPKernel.from_module(pooling_net(), SHAPE, evaluation=["eager", "compiled"][RANK]), rows(70)
+
+    def results():
+        values = kernel(x) @ x[:, 0]
+        return [values, *gradients(values, list(kernel.parameters()))]
+
+    expected, kernel.matrix_free = results(), True
+    with shared_tiles():
+        for one, two in zip(results(), expected, strict=True):
+            assert_matches(one, two.detach(), 1e-11)
 
 
 def each_rank_computes_half():

@@ -1,12 +1,18 @@
 """GPyTorch's own kernel test case, for every kernel, in its default float32."""
 
+from functools import partial
+
 import pytest
 import torch
 from gpytorch.test.base_kernel_test_case import BaseKernelTestCase
+from torch import nn
 
+from gp_deker import NTKernel
 from gp_deker.activations import ReLU
 
 from ..support import every_kernel
+
+NAMES = [name for name in dir(BaseKernelTestCase) if name.startswith("test_")]
 
 
 def case_for(build):
@@ -36,8 +42,17 @@ def test_base_kernel_test_case(build):
     case = case_for(build)
     is_relu = build.keywords.get("activation", build.keywords.get("family", "relu")) in ("relu", ReLU())
     case.rows = 50 if is_relu else 8
-    names = [name for name in dir(BaseKernelTestCase) if name.startswith("test_")]
-    assert names
-    for name in names:
+    assert NAMES
+    for name in NAMES:
         torch.manual_seed(0)
         getattr(case, name)()
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize("name", NAMES)
+def test_base_kernel_test_case_for_a_module(name):
+    features = {"test_active_dims_list": 4, "test_active_dims_range": 6}.get(name, 2)
+    layers = [nn.Conv1d(1, 2, 3, padding=1), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(2, 1)]
+    case = case_for(partial(NTKernel.from_module, nn.Sequential(*layers), (1, features)))
+    case.rows = 50
+    getattr(case, name)()

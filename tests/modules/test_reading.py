@@ -1,0 +1,232 @@
+"""Spellings of one network give one kernel, and what has no limit is refused by name."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from gp_deker import NNGPKernel, NTKernel
+from gp_deker.activations import Elementwise, Erf, LeakyReLU, Sin
+
+from ..support import assert_matches, dense
+from .support import SHAPE, Residual, Written, pooling_net, rows
+
+VARIANCES = {"weight_variance": 1.3, "bias_variance": 0.2}
+
+
+def conv(channels=3, **options):
+    return nn.Conv2d(channels, 3, 3, **{"padding": 1, **options})
+
+
+def flat(x, c, out):
+    return out(c(x).relu().flatten(1))
+
+
+def pooled(x, c, out):
+    return out(F.adaptive_avg_pool2d(c(x).relu(), 1).flatten(1))
+
+
+def chain(*layers):
+    return nn.Sequential(*layers)
+
+
+def around(middle, features=48):
+    """The hidden layer of a convolutional network."""
+    return Written(lambda x, c, out: out(middle(c(x)).flatten(1)), conv(2), nn.Linear(features, 1))
+
+
+def on_flat(function):
+    return Written(function, conv(2), nn.Linear(48, 1)), Written(flat, conv(2), nn.Linear(48, 1))
+
+
+def on_pooled(function):
+    return Written(function, conv(2), nn.Linear(3, 1)), Written(pooled, conv(2), nn.Linear(3, 1))
+
+
+def with_tail(*layers, features=48):
+    return chain(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(features, 1))
+
+
+def added_in_place(x, first, second, out):
+    h = first(x)
+    return out(second(h.relu()).add_(h).relu_().flatten(1))
+
+
+def changed_through_a_view(x, c, out):
+    h = c(x)
+    h.view(h.size(0), -1).relu_()
+    return out(h.flatten(1))
+
+
+SAME = {
+    "view": on_flat(lambda x, c, out: out(F.relu(c(x)).view(x.size(0), -1))),
+    "reshape": on_flat(lambda x, c, out: out(torch.relu(c(x)).reshape(-1, 48))),
+    "shape": on_flat(lambda x, c, out: out(torch.flatten(c(x).view(x.shape[0], 3, 16), 1).clamp(min=0))),
+    "permute": on_flat(lambda x, c, out: out(c(x).permute(0, 2, 3, 1).contiguous().relu().flatten(1))),
+    "where": on_flat(lambda x, c, out: out(torch.where((h := c(x)) > 0, h, 0.0).flatten(1))),
+    "maximum": on_flat(lambda x, c, out: out(torch.max(h := c(x), torch.zeros_like(h)).flatten(1))),
+    "functional": on_flat(
+        lambda x, c, out: F.linear(F.conv2d(x, c.weight, c.bias, padding="same").relu().flatten(1), *out.parameters())
+    ),
+    "dropout": on_flat(lambda x, c, out: out(F.dropout(nn.Identity()(c(x)), 0.5).relu().flatten(1)).squeeze(-1)),
+    "scales": on_flat(lambda x, c, out: out((c(x) / 4).relu().flatten(1) * math.sqrt(16))),
+    "in place": on_flat(changed_through_a_view),
+    "mean": on_pooled(lambda x, c, out: out(c(x).relu().mean((2, 3)))),
+    "two means": on_pooled(lambda x, c, out: out(c(x).relu().mean(-1, keepdim=True).mean(dim=2)[..., 0])),
+    "flat mean": on_pooled(lambda x, c, out: out(torch.mean(c(x).relu().flatten(2), -1))),
+    "sum": on_pooled(lambda x, c, out: out(c(x).relu().sum([-1, -2]) / 16)),
+    "pool by size": on_pooled(lambda x, c, out: out(F.avg_pool2d(c(x).relu(), x.size()[2:]).view(-1, 3))),
+    "pool last": on_pooled(lambda x, c, out: out(c(x).relu().movedim(1, -1)).mean((1, 2))),
+    "silu": (around(lambda h: h * torch.sigmoid(h)), around(nn.SiLU())),
+    "zero padding": (with_tail(nn.ZeroPad2d(1), conv(2, padding=0)), with_tail(conv(2))),
+    "hidden padding": (
+        with_tail(conv(2), nn.CircularPad2d(1), conv(padding=0)),
+        with_tail(conv(2), conv(padding_mode="circular")),
+    ),
+    "slices": (around(lambda h: h[..., ::2, ::2].relu(), 12), with_tail(conv(2, stride=2), features=12)),
+    "transposed": (
+        with_tail(conv(2), Written(lambda h: h.mT), nn.Conv2d(3, 3, (1, 2), stride=(1, 2)), features=24),
+        with_tail(conv(2), nn.Conv2d(3, 3, (2, 1), stride=(2, 1)), features=24),
+    ),
+    "sum in place": (
+        Written(added_in_place, conv(2), conv(), nn.Linear(48, 1)),
+        with_tail(conv(2), Residual(nn.ReLU(), conv())),
+    ),
+    "a branch that changes its input": (
+        chain(conv(2), Residual(nn.ReLU(inplace=True), conv()), nn.Flatten(), nn.Linear(48, 1)),
+        chain(conv(2), nn.ReLU(), Residual(conv()), nn.Flatten(), nn.Linear(48, 1)),
+    ),
+    "a shortcut that skips positions": (
+        with_tail(conv(2), Written(lambda h, c: c(h) - h[..., ::2, ::2], conv(stride=2)), features=12),
+        with_tail(conv(2), Written(lambda h, c: F.avg_pool2d(h, 1, 2) + c(h), conv(stride=2)), features=12),
+    ),
+    "unused layers": (
+        Written(lambda x, c, out, spare: [spare(x), flat(x, c, out)][1], conv(2), nn.Linear(48, 1), conv(2)),
+        with_tail(conv(2)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_spellings_of_one_network_give_one_kernel(name):
+    x = rows(3) / 2
+    one, two = (NTKernel.from_module(copy.deepcopy(each).double(), SHAPE, **VARIANCES) for each in SAME[name])
+    assert_matches(dense(one, x), dense(two, x))
+    assert torch.equal(dense(pickle.loads(pickle.dumps(one)), x), dense(one, x))
+
+
+def test_two_branches_from_the_inputs_add_their_kernels():
+    branches, x = [chain(nn.Flatten(), nn.Linear(32, 1)), pooling_net()], rows(3)
+    both = NTKernel.from_module(Written(lambda x, a, b: a(x) + b(x), *branches), SHAPE)
+    assert_matches(dense(both, x), sum(dense(NTKernel.from_module(each, SHAPE), x) for each in branches))
+
+
+def test_a_linear_layer_on_some_features_and_on_each_position():
+    x, options = rows(3), {"parameterization": "ntk", **VARIANCES}
+    some = Written(lambda x, a, b: b(a(x[:, 0, 1]).relu()), nn.Linear(4, 3), nn.Linear(3, 1))
+    assert_matches(dense(NTKernel.from_module(some, SHAPE, **options), x), dense(NTKernel(1, **VARIANCES), x[:, 4:8]))
+    each = NTKernel.from_module(with_tail(nn.Linear(4, 3), features=24), SHAPE, **options)
+    assert_matches(dense(each, x), dense(NTKernel(1, **VARIANCES), x.view(3, 8, 4).transpose(0, 1)).mean(0))
+
+
+@pytest.mark.parametrize("activation", [Elementwise(F.silu, terms=96), LeakyReLU(0.3), Erf(), Sin()], ids=repr)
+def test_an_activation_of_ours_keeps_its_settings(activation):
+    assert NTKernel.from_module(chain(conv(2), Written(activation), *pooling_net()[5:]), SHAPE).activation is activation
+
+
+def test_the_module_is_neither_changed_nor_kept():
+    module = chain(conv(2), nn.Dropout2d(), *with_tail())
+    before, state = copy.deepcopy(module.state_dict()), torch.get_rng_state()
+    kernel = NNGPKernel.from_module(module, SHAPE)
+    assert all(each.training for each in module.modules())
+    assert all(torch.equal(before[name], value) for name, value in module.state_dict().items())
+    assert torch.equal(state, torch.get_rng_state())
+    assert b"torch.nn.modules.conv" not in pickle.dumps(kernel)
+
+
+def test_a_printed_kernel_shows_its_layers():
+    kernel = NTKernel.from_module(chain(conv(2, bias=False), Residual(nn.GELU(), conv()), *pooling_net()[4:]), SHAPE)
+    assert [line.strip() for line in str(kernel).splitlines()[2:10]] == [
+        "0: Input(2) at 4x4",
+        "1: Conv(3x3, bias=False, fan_in=18) at 4x4  # 0",
+        "2: GELU() at 4x4  # 1.0",
+        "3: Conv(3x3, fan_in=27) at 4x4  # 1.1",
+        "4: Sum of 1 and 3 at 4x4  # 1",
+        "5: ReLU() at 4x4  # 2",
+        "6: Pool(4x4)  # 3",
+        "7: Linear(fan_in=3)  # 5",
+    ]
+
+
+def second(layer, **options):
+    return with_tail(conv(2), layer, **options)
+
+
+def tied():
+    module = with_tail(conv(2), conv(), conv())
+    module[2].weight = module[1].weight
+    return module
+
+
+REFUSED = {
+    "max pooling": (second(nn.MaxPool2d(2)), r"'1' \(MaxPool2d\).*average pooling"),
+    "max function": (second(Written(lambda h: F.max_pool2d(h, 2))), r"'1' \(Written\).*max_pool2d.*average pooling"),
+    "batch norm": (second(chain(nn.Identity(), nn.BatchNorm2d(3))), r"'1.1' \(BatchNorm2d\).*LayerNorm"),
+    "attention": (
+        second(Written(lambda h, a: a(h, h, h)[0], nn.MultiheadAttention(4, 1))),
+        r"'1.layers.0' \(MultiheadAttention\).*convolution",
+    ),
+    "recurrence": (second(nn.GRU(4, 4)), r"'1' \(GRU\).*Conv1d"),
+    "a layer called twice": (second(Written(lambda h, c: c(c(h)), conv())), r"'1.layers.0'.*shares.*layer of its own"),
+    "tied weights": (tied(), r"'2' \(Conv2d\).*shares"),
+    "two activations": (second(nn.Tanh()), r"'2' \(ReLU\).*not Gaussian.*Linear or a convolution"),
+    "activation after a pool": (second(chain(nn.ReLU(), nn.AvgPool2d(1, 2))), r"'2' \(ReLU\).*not Gaussian"),
+    "activation after a sum": (second(chain(nn.ReLU(), Residual(conv()))), r"'2' \(ReLU\).*not Gaussian"),
+    "activation on the inputs": (with_tail(), r"'0' \(ReLU\).*not Gaussian"),
+    "shifted inputs": (with_tail(Written(lambda x: x - 0.5), conv(2)), r"'0' \(Written\).*inputs.*beforehand"),
+    "norm after an activation": (second(chain(nn.ReLU(), nn.LayerNorm(4))), r"'1.1' \(LayerNorm\).*not Gaussian"),
+    "norm over positions": (second(nn.LayerNorm([3, 4, 4])), r"'1' \(LayerNorm\).*over positions.*Permute"),
+    "control flow": (second(Written(lambda h: h if h.sum() > 0 else -h)), r"'1' \(Written\).*control flow.*Sequential"),
+    "a product": (second(Written(lambda h, c: h * c(h), conv())), r"'1' \(Written\).*with mul.*add them"),
+    "a concatenation": (second(Written(lambda h: torch.cat([h, h], 1))), r"cat.*add the results"),
+    "dependent branches": (second(Written(lambda h: h + F.avg_pool2d(h, 3, 1, 1))), r"not independent"),
+    "a skip from the inputs": (with_tail(Residual(nn.Conv2d(2, 2, 1))), r"'0' \(Residual\).*Start with"),
+    "misaligned branches": (
+        second(Written(lambda h, a: (h := h.flatten(1)) + a(h), nn.Linear(48, 48))),
+        r"do not line up",
+    ),
+    "groups": (second(conv(groups=3)), r"groups=3"),
+    "a learnable slope": (second(nn.PReLU()), r"LeakyReLU"),
+    "a parameter": (second(Written(lambda h, c: h * c.bias[:, None, None], conv())), r"parameter"),
+    "computed weights": (second(nn.utils.parametrizations.weight_norm(conv())), r"'1'.*plain nn.Parameter"),
+    "lazy weights": (second(nn.LazyConv2d(3, 1)), r"'1' \(LazyConv2d\).*Call the module once"),
+    "softmax": (chain(*pooling_net(), nn.LogSoftmax(-1)), r"'8' \(LogSoftmax\).*logits"),
+    "a cumulative sum": (second(Written(lambda h: h.cumsum(-1))), r"cumsum.*neither elementwise"),
+    "a logarithm": (around(torch.log), r"log\(z\).*not finite"),
+    "a zero factor": (second(Written(lambda h: 0 * h)), r"multiplies by zero"),
+    "a last activation": (chain(*pooling_net(), nn.Sigmoid()), r"'8' \(Sigmoid\).*End the module with a Linear"),
+    "no weights": (nn.Flatten(), r"End the module with a Linear"),
+    "outputs at positions": (conv(2), r"several positions.*Flatten"),
+    "two outputs": (Written(lambda x, c: (c(x), x), conv(2)), r"one tensor"),
+    "a mean over channels": (second(Written(lambda h: h.mean(1))), r"adds up the channels"),
+    "a mean over rows": (second(Written(lambda h: h.mean(0))), r"rows of a batch"),
+    "weights over positions": (second(nn.Linear(4, 4)), r"'1' \(Linear\).*mixes positions"),
+    "channels as positions": (second(chain(Written(lambda h: h.transpose(1, 2)), conv(4))), r"channels for positions"),
+    "padding with ones": (second(nn.ConstantPad2d(1, 1.0)), r"Pad with zeros"),
+    "padding before an activation": (second(nn.ZeroPad2d(1)), r"padded zeros"),
+    "a part changed in place": (second(Written(lambda h: [h[:, :1].relu_(), h][1])), r"part of a tensor in place"),
+    "wrong channels": (with_tail(conv(3)), r"'0' \(Conv2d\).*3 channels.*\(2, 4, 4\).*input_shape"),
+    "wrong features": (with_tail(conv(2), features=50), r"'3' \(Linear\).*50 features.*\(48,\).*input_shape"),
+    "too small an image": (with_tail(nn.Conv2d(2, 3, 5)), r"'0' \(Conv2d\).*input_shape"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_has_no_limit_is_refused_with_its_name_and_a_substitute(name):
+    module, message = REFUSED[name]
+    with pytest.raises(ValueError, match=message):
+        NNGPKernel.from_module(module, SHAPE)
