@@ -14,7 +14,7 @@ KERNELS = {"nngp": NNGPKernel, "ntk": NTKernel}
 MYRTLE, NO_POOLING = "Myrtle-5", "4 convolutions"
 #: The rows and the columns of a timed matrix. The peer's are what it is fastest at.
 OUR_SIZES = {MYRTLE: (16, 32), NO_POOLING: (256, 256)}
-PEER_SIZES = {MYRTLE: (4, 4), NO_POOLING: (64, 64)}
+PEER_SIZES = {MYRTLE: (8, 8), NO_POOLING: (32, 32)}
 
 
 def network(name: str) -> nn.Module:
@@ -29,7 +29,9 @@ def network(name: str) -> nn.Module:
 
 
 def kernel_of(name: str, kind: str) -> torch.nn.Module:
-    return KERNELS[kind].from_module(network(name), SHAPE, weight_variance=[2.0] * 5, parameterization="ntk")
+    return KERNELS[kind].from_module(
+        network(name), SHAPE, weight_variance=[2.0] * 5, parameterization="ntk", progress=False
+    )
 
 
 def images(count: int) -> torch.Tensor:

@@ -47,6 +47,14 @@ def variances(module):
     return {"weight_variance": 1 / 3, "bias_variance": biases}
 
 
+def gaussian(module):
+    """Torch's uniform weights leave a first layer with few inputs slightly non-Gaussian, at any width."""
+    for layer in module.modules():
+        for parameter in layer.parameters(recurse=False):
+            nn.init.normal_(parameter, std=(3 * layer.weight[0].numel()) ** -0.5)
+    return module
+
+
 def tangent_kernel(module, outputs):
     trained = [each for each in module.parameters() if each.requires_grad]
     parts = (torch.autograd.grad(each, trained, retain_graph=True) for each in outputs)
@@ -62,14 +70,14 @@ def assert_mean_is(samples, expected, resolution):
     assert error.max() < resolution * expected.max()
 
 
-# A norm's finite width biases the kernel by about 1/width, which has to stay below the sampling error.
+# A finite width biases the kernel by about 1/width, which has to stay below the sampling error.
 @pytest.mark.parametrize(
     ("net", "width", "draws"), [(strided, 128, 250), (residual, 512, 30), (partly_frozen, 128, 250), (mlp, 128, 500)]
 )
 def test_wide_torch_modules_have_these_kernels(net, width, draws):
     x, covariances, tangents = 2 * torch.randn(3, 2, 6, 6) if net is not mlp else 2 * torch.randn(3, *SHAPE), [], []
     for _ in range(draws):
-        outputs = (module := net(width))(x)
+        outputs = (module := gaussian(net(width)))(x)
         covariances.append(outputs @ outputs.T / outputs.size(1))
         tangents.append(tangent_kernel(module, outputs[:, 0]))
     prior, tangent = (kind.from_module(module, x.shape[1:], **variances(module)) for kind in (NNGPKernel, NTKernel))
