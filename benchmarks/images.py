@@ -13,7 +13,7 @@ SHAPE = 3, 32, 32
 KERNELS = {"nngp": NNGPKernel, "ntk": NTKernel}
 MYRTLE, NO_POOLING = "Myrtle-5", "4 convolutions"
 #: The rows and the columns of a timed matrix. The peer's are what it is fastest at.
-OUR_SIZES = {MYRTLE: (16, 32), NO_POOLING: (256, 256)}
+OUR_SIZES = {MYRTLE: (32, 32), NO_POOLING: (256, 256)}
 PEER_SIZES = {MYRTLE: (8, 8), NO_POOLING: (32, 32)}
 
 

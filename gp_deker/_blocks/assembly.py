@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 
 from .._loops.assembly import instruction_table
 from .._numerics.records import Layout
-from .._positions.axis import Links
 from .._positions.nodes import Chain, Pixels
 from .._positions.recursion import SpatialRecursion
-from .._positions.schedule import Group, Move, Pass, Route, plan
+from .._positions.schedule import Group, Move, Pass, plan
 from . import routines
 from .routines import ChainFormula, PairTable, RouteTable
 from .scratch import Call, Name, Scratch
@@ -164,18 +163,17 @@ class Assembly:
         return self._kept(PairTable(len(left), self._kept(left), self._kept(right)))
 
     def _route_table(self, move: Move, transposed: bool, group: Group) -> int:
-        route = group.routes[move]
+        targets, sources, (target, source, weight) = group.routes[move]
         if transposed:
-            route = Route(
-                route.sources, route.targets, Links(route.links.source, route.links.target, route.links.weight)
-            )
-        (targets, sources, links), real = route, f"f{self._signature.dtype.itemsize}"
-        order = links.target.argsort(kind="stable")
-        starts = links.target[order].searchsorted(np.arange(len(targets) + 1))
-        integers = map(self._kept, (targets, sources, starts, links.source[order]))
-        return self._kept(
-            RouteTable._make([len(targets), len(sources), *integers, self._kept(links.weight[order], real)])
-        )
+            targets, sources, target, source = sources, targets, source, target
+        order = target.argsort(kind="stable")
+        target, count = target[order], int(np.bincount(target, minlength=1).max())
+        place = np.arange(len(target)) - target.searchsorted(target)
+        link_sources, weights = np.zeros((2, len(targets), count))
+        link_sources[target, place], weights[target, place] = source[order], weight[order]
+        addresses = [*map(self._kept, (targets, sources, link_sources))]
+        addresses.append(self._kept(weights, f"f{self._signature.dtype.itemsize}"))
+        return self._kept(RouteTable(len(targets), len(sources), count, *addresses))
 
     def _kept(self, numbers: Any, dtype: str = "i8") -> int:
         """The address of a copy that lasts as long as the assembly."""

@@ -15,16 +15,19 @@ from .._positions.nodes import Chain, Covariances
 from .._recursions.layer import as_columns
 from .machine import Block, BlockRoutine
 
+# Sums of this many links are written out. They are those of small windows, where a loop would take most of the time.
+_UNROLLED = (1, 2, 3)
+
 
 class RouteTable(NamedTuple):
-    """A :class:`Route` with its links sorted by target. All fields but the counts are addresses."""
+    """A :class:`Route` with equally many links for each target, some of weight 0. The last four are addresses."""
 
     target_count: int
     source_count: int
+    link_count: int
     targets: int
     sources: int
-    #: Where each target's links start, and where the last one's end.
-    starts: int
+    #: ``targets x links``.
     link_sources: int
     weights: int
 
@@ -74,11 +77,13 @@ def move(code: BlockRoutine) -> None:
     source, target, line = Block(code), Block(code), Block(code)
     down, across = _Route(code), _Route(code)
     for i in code.range(down.target_count):
-        links, row = down.links_of(i), down.targets[i]
-        for j in code.range(across.source_count):
-            line.at(0, j)[0] = down.total(links, lambda k, j=across.sources[j]: source.at(down.sources[k], j)[0])
-        for j in code.range(across.target_count):
-            target.add(row, across.targets[j], across.total(across.links_of(j), lambda k: line.at(0, k)[0]))
+        for links in down.cases():
+            for j in code.range(across.source_count):
+                column = across.sources[j]
+                line.at(0, j)[0] = down.total(i, links, lambda k, j=column: source.at(down.sources[k], j)[0])
+        for links in across.cases():
+            for j in code.range(across.target_count):
+                target.add(down.targets[i], across.targets[j], across.total(j, links, lambda k: line.at(0, k)[0]))
 
 
 def multiply_pixels(code: BlockRoutine) -> None:
@@ -183,18 +188,23 @@ class _Route:
     def __init__(self, code: BlockRoutine) -> None:
         self._code, table = code, _table(code, RouteTable._fields)
         self.target_count, self.source_count = table["target_count"], table["source_count"]
-        self.targets, self.sources, self._starts, self._link_sources = (
-            Array.at(table[name], INTEGER) for name in ("targets", "sources", "starts", "link_sources")
+        self.targets, self.sources, self._link_sources = (
+            Array.at(table[name], INTEGER) for name in ("targets", "sources", "link_sources")
         )
-        self._weights = Array.at(table["weights"], code.real)
+        self._link_count, self._weights = table["link_count"], Array.at(table["weights"], code.real)
 
-    def links_of(self, target: Value) -> tuple[Value, Value]:
-        return self._starts[target], self._starts[target + 1]
+    def cases(self) -> Iterator[int | None]:
+        """Writes its body for each number of links that is unrolled, and then for any other."""
+        for count in _UNROLLED:
+            with self._code.only_if(self._link_count.compare("==", count)):
+                yield count
+        with self._code.only_if((self._link_count < _UNROLLED[0]) | (self._link_count > _UNROLLED[-1])):
+            yield None
 
-    def total(self, links: tuple[Value, Value], source: Callable[..., Value]) -> Value:
-        total, (start, stop) = self._code.variable(self._code.vector(0)), links
-        for link in self._code.range(stop, start=start):
-            total[0] += self._weights[link].spread() * source(self._link_sources[link])
+    def total(self, target: Value, links: int | None, source: Callable[..., Value]) -> Value:
+        total, first = self._code.variable(self._code.vector(0)), target * self._link_count
+        for k in self._code.range(self._link_count) if links is None else range(links):
+            total[0] += self._weights[first + k].spread() * source(self._link_sources[first + k])
         return total[0]
 
 

@@ -72,7 +72,7 @@ def assert_mean_is(samples, expected, resolution):
 
 # A finite width biases the kernel by about 1/width, which has to stay below the sampling error.
 @pytest.mark.parametrize(
-    ("net", "width", "draws"), [(strided, 128, 250), (residual, 512, 30), (partly_frozen, 128, 250), (mlp, 128, 500)]
+    ("net", "width", "draws"), [(strided, 128, 250), (residual, 512, 30), (partly_frozen, 128, 250), (mlp, 128, 800)]
 )
 def test_wide_torch_modules_have_these_kernels(net, width, draws):
     x, covariances, tangents = 2 * torch.randn(3, 2, 6, 6) if net is not mlp else 2 * torch.randn(3, *SHAPE), [], []
