@@ -10,10 +10,20 @@ from . import finite as finite
 from . import metrics as metrics
 from ._fitting import fit
 from ._flow import GradientFlow
-from .kernels import DEKERKernel, NNGPKernel, NTKernel
+from .kernels import DEKERKernel, EmpiricalNTKernel, NNGPKernel, NTKernel
 
 __version__ = "0.1.0"
-__all__ = ["DEKERKernel", "GradientFlow", "NNGPKernel", "NTKernel", "activations", "data_maps", "families", "fit"]
+__all__ = [
+    "DEKERKernel",
+    "EmpiricalNTKernel",
+    "GradientFlow",
+    "NNGPKernel",
+    "NTKernel",
+    "activations",
+    "data_maps",
+    "families",
+    "fit",
+]
 
 _format_1.register_old_names()
 

@@ -1,6 +1,7 @@
 """Checks of user input that several parts of the package share."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Literal, get_args
 
@@ -59,6 +60,23 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}; got {name}={value!r}.")
     return int(value)
+
+
+def check_shape(name: str, value: object) -> tuple[int, ...]:
+    """One number stands for a vector's."""
+    return tuple(check_count(name, size) for size in (value if isinstance(value, Sequence) and value else [value]))
+
+
+def check_module(module: object) -> torch.nn.Module:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"The module must be an instance of torch.nn.Module; got {module!r}.")
+    return module
+
+
+def check_momentum(value: object) -> float:
+    if (momentum := check_number("momentum", value, allow_zero=True)) >= 1:
+        raise ValueError(f"momentum must be below 1, or training never settles; got momentum={value}.")
+    return momentum
 
 
 def check_depth(name: str, value: object) -> int:

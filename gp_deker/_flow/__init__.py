@@ -10,15 +10,17 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from .._autograd import first_order
-from .._checks import Train, check_finite, check_number, check_train
+from .._checks import Train, check_finite, check_momentum, check_number, check_train
 from .._models import check_targets
 from .._solvers.lazy_covariance import LazyCovariance, Moments
 from .dynamics import Dynamics, Forecast, Projection
 from .eigenbasis import Decomposition, EigenDynamics
 from .krylov import KrylovDynamics
 from .model_reader import Inputs, observation_noise, read_inputs
-from .schedule import Amount, Schedule, stability_limit
+from .schedule import Amount, Descent, Schedule
 from .snapshot import Snapshot
+
+_MOST_SWINGING_STEPS = 300
 
 
 class GradientFlow:
@@ -34,6 +36,7 @@ class GradientFlow:
     :param learning_rate: η. Continuous time enters only as ``η·t``.
     :param noise: The variance added to the training covariances, in place of the likelihood's: one number, or one
         for each training point. 0 gives noise-free training.
+    :param momentum: As in ``torch.optim.SGD``. With it, training is counted in ``steps`` only.
 
     Example::
 
@@ -43,12 +46,20 @@ class GradientFlow:
 
     _decomposition: Decomposition | None = None
     _krylov: KrylovDynamics | None = None
+    # The default also serves flows that were pickled without it.
+    _momentum = 0.0
 
     def __init__(
-        self, model: ExactGP, train: Train = "all", learning_rate: float = 1.0, noise: float | Tensor | None = None
+        self,
+        model: ExactGP,
+        train: Train = "all",
+        learning_rate: float = 1.0,
+        noise: float | Tensor | None = None,
+        *,
+        momentum: float = 0.0,
     ) -> None:
         self._model, self._train, self._noise = model, check_train(train), _check_noise(noise)
-        self.learning_rate = learning_rate
+        self.learning_rate, self.momentum = learning_rate, momentum
         # An unsupported model is refused here, and not at the first call.
         Snapshot(model, train, self._noise)
 
@@ -62,11 +73,20 @@ class GradientFlow:
         self._learning_rate = check_number("learning_rate", value, allow_zero=False)
 
     @property
+    def momentum(self) -> float:
+        """μ. Changing it keeps the decomposition."""
+        return self._momentum
+
+    @momentum.setter
+    def momentum(self, value: float) -> None:
+        self._momentum = check_momentum(value)
+
+    @property
     def max_learning_rate(self) -> float:
-        """``2n/λmax``: gradient descent is stable below this learning rate. Continuous time has no limit."""
+        """``2(1 + μ)n/λmax``: gradient descent is stable below this learning rate. Continuous time has no limit."""
         with torch.no_grad():
             dynamics = self._dynamics()
-            return stability_limit(dynamics.points, dynamics.eigenvalue_range[1])
+            return self._descent(dynamics).stability_limit(dynamics.eigenvalue_range[1])
 
     @property
     def error_estimate(self) -> float:
@@ -107,8 +127,10 @@ class GradientFlow:
         It is ``math.inf`` if training to the end is as good as any earlier time.
 
         :param noise: The held-out points' noise variance. By default the likelihood's.
-        :param discrete: Whether to count steps of gradient descent.
+        :param discrete: Whether to count steps of gradient descent. Momentum needs that.
         """
+        if self.momentum and not discrete:
+            raise ValueError("Training with momentum has no continuous time. Pass discrete=True to count steps.")
         dynamics = self._dynamics()
         features, prior_mean = self._read_held_out(x, y)
         held_out_noise = _check_noise(noise)
@@ -137,6 +159,10 @@ class GradientFlow:
             lambda log_time: losses(grid.new_tensor([log_time]).exp()).item(), bounds=(best - 0.5, best + 0.5)
         )
         candidates = [(refined.fun, math.exp(refined.x)), (float(on_grid[:-2].min()), math.exp(best))]
+        if self.momentum:
+            # The loss swings from step to step until the momentum has died down, which a coarse grid would miss.
+            early = torch.arange(1, min(_MOST_SWINGING_STEPS, 14 / (1 - self.momentum))).to(grid)
+            candidates += zip(losses(early).tolist(), early.tolist(), strict=True)
         loss, amount = min([*candidates, (float(on_grid[-2]), 0.0)])
         if on_grid[-1] <= loss + 1e-9 * y.numel():
             return math.inf
@@ -157,8 +183,11 @@ class GradientFlow:
         return dynamics
 
     def _schedule(self, dynamics: Dynamics, t: Amount | None, steps: Amount | None) -> Schedule:
-        rows = dynamics.snapshot.features
-        return Schedule.parse(t, steps, self.learning_rate, rows, lambda: dynamics.eigenvalue_range[1])
+        device = dynamics.snapshot.features.device
+        return Schedule.parse(t, steps, self._descent(dynamics), device, lambda: dynamics.eigenvalue_range[1])
+
+    def _descent(self, dynamics: Dynamics) -> Descent:
+        return Descent(self.learning_rate, self.momentum, dynamics.points)
 
     def _predict(self, dynamics: Dynamics, test: Inputs, t: Amount | None, steps: Amount | None) -> MultivariateNormal:
         schedule = self._schedule(dynamics, t, steps)

@@ -129,7 +129,7 @@ class Projection:
         """A matrix whose symmetric part is the prior covariance less the current one."""
         dynamics, tangent = self._dynamics, self._tangent_in_basis
         if self._snapshot.tangent_is_prior:
-            # With G = K the three terms collapse into one, at twice the amount of training.
+            # With G = K the three terms collapse into one, in which the decay is squared.
             parts = [product(gain, tangent) for gain in dynamics.responses(tangent, schedule.doubled())]
         else:
             total_rows, prior = self._test_size * len(schedule.amounts), self._prior_in_basis

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +12,16 @@ from torch import Tensor
 Amount = float | Tensor
 
 
-def stability_limit(points: int, largest_eigenvalue: float) -> float:
-    """The learning rate at which gradient descent begins to diverge."""
-    return 2 * points / largest_eigenvalue if largest_eigenvalue else math.inf
+class Descent(NamedTuple):
+    """How the weights are moved, for a loss that is a mean over this many training points."""
+
+    learning_rate: float
+    momentum: float
+    points: int
+
+    def stability_limit(self, largest_eigenvalue: float) -> float:
+        """The learning rate at which gradient descent begins to diverge."""
+        return 2 * (1 + self.momentum) * self.points / largest_eigenvalue if largest_eigenvalue else math.inf
 
 
 @dataclass(frozen=True)
@@ -25,19 +33,27 @@ class Schedule:
     discrete: bool
     #: Whether the user gave one number, so that results have no time dimension.
     scalar: bool = False
+    momentum: float = 0.0
+    #: Whether to train once more, from rest, on the error that is left.
+    twice: bool = False
 
     @classmethod
     def parse(
         cls,
         t: Amount | None,
         steps: Amount | None,
-        learning_rate: float,
-        rows: Tensor,
+        descent: Descent,
+        device: torch.device,
         largest_eigenvalue: Callable[[], float],
     ) -> "Schedule":
-        """Check a user's ``t`` or ``steps`` for training on ``... x n x k`` rows. Only steps need the eigenvalue."""
+        """Check a user's ``t`` or ``steps``. Only steps need the eigenvalue."""
         if (t is None) == (steps is None):
             raise ValueError("Pass either t, a time of gradient flow, or steps, a number of gradient descent steps.")
+        learning_rate, momentum, points = descent
+        if momentum and steps is None:
+            raise ValueError(
+                f"Training with momentum={momentum:g} has no continuous time. Pass steps=... in place of t."
+            )
         name, value = ("t", t) if steps is None else ("steps", steps)
         try:
             amounts = torch.as_tensor(float(value) if isinstance(value, Real) else value, dtype=torch.float64)
@@ -49,32 +65,34 @@ class Schedule:
             raise ValueError(f"{name} cannot be negative or NaN; got {name}={value}. Use 0 to math.inf.")
         if steps is not None and (amounts != amounts.round()).any():
             raise ValueError(f"steps must be whole numbers; got steps={value}. Use t for continuous time.")
-        points = rows.size(-2)
-        if steps is not None and learning_rate >= (limit := stability_limit(points, largest_eigenvalue())):
+        if steps is not None and learning_rate >= (limit := descent.stability_limit(largest_eigenvalue())):
             raise ValueError(
                 f"Gradient descent diverges at learning_rate={learning_rate:g}: the largest stable rate here is "
                 f"{limit:.6g}. Lower it, or use continuous time t."
             )
         # A copy, since variances are computed later and the caller may change the tensor by then.
         return cls(
-            amounts.to(rows.device, copy=True).reshape(-1),
+            amounts.to(device, copy=True).reshape(-1),
             learning_rate / points,
             steps is not None,
             amounts.dim() == 0,
+            momentum,
         )
 
     def each(self) -> list["Schedule"]:
         return [replace(self, amounts=amount) for amount in self.amounts.split(1)]
 
     def doubled(self) -> "Schedule":
-        return replace(self, amounts=2 * self.amounts)
+        return replace(self, twice=True)
 
     def response(self, eigenvalues: Tensor) -> Tensor:
         """``(1 - decay)/λ`` for positive eigenvalues ``... x 1 x n``: one row for each amount."""
         endless = (self.amounts == math.inf).unsqueeze(-1)
         amounts = self.amounts.unsqueeze(-1).masked_fill(endless, 0.0)
         shrink = self.rate * eigenvalues
-        if self.discrete:
+        if self.momentum:
+            learned = _learned_with_momentum(shrink, self.momentum, amounts.detach())
+        elif self.discrete:
             gentle = shrink < 0.5
             learned = torch.where(
                 gentle,
@@ -83,4 +101,20 @@ class Schedule:
             )
         else:
             learned = -torch.expm1(-amounts * shrink)
+        learned = learned * (2 - learned) if self.twice else learned
         return learned.masked_fill(endless, 1.0) / eigenvalues
+
+
+def _learned_with_momentum(shrink: Tensor, momentum: float, steps: Tensor) -> Tensor:
+    """``1 - r`` after these many steps of ``v ← momentum·v - shrink·r`` and ``r ← r + v``, from r = 1 and v = 0.
+
+    A step is the identity plus ``[[a, b], [c, d]]``. Squaring it in that form keeps the digits of a tiny ``shrink``.
+    """
+    a, b, c, d = -shrink, torch.full_like(shrink, momentum), -shrink, torch.full_like(shrink, momentum - 1)
+    change = velocity = torch.zeros_like(shrink * steps)
+    while steps.any():
+        takes, left = steps % 2, 1 + change
+        change, velocity = change + takes * (a * left + b * velocity), velocity + takes * (c * left + d * velocity)
+        a, b, c, d = a * (2 + a) + b * c, b * (2 + a + d), c * (2 + a + d), d * (2 + d) + b * c
+        steps = (steps / 2).floor()
+    return -change

@@ -47,7 +47,7 @@ class Spectrum:
             return torch.zeros_like(response.mT * response)
         # With τ = rate·amount, the response varies on the scale λ + 1/τ. Far below 1/τ its derivative is constant but
         # is lost to cancellation, so it is taken no lower than this.
-        horizon = 1 / (schedule.rate * schedule.amounts)
+        horizon = 1 / (schedule.rate * schedule.amounts * (1 + schedule.twice))
         points = torch.where(resolved, self.values, 1.0).maximum(1e-8 * horizon)
         slope = value_and_slope(schedule.response, points)[1].masked_fill(~resolved, 0.0)
 

@@ -1,7 +1,5 @@
 """The network of finite width that a module's kernel describes."""
 
-from collections.abc import Mapping
-
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
@@ -11,7 +9,7 @@ from .._memory import require_memory
 from ..kernels._module import ModuleKernel
 from ._description import InputScaling, unwrap
 from ._module_layers import matrices_of, run_layers
-from ._network import Network, Trace
+from ._network import Network
 
 
 class ModuleNetwork(Network):
@@ -54,8 +52,16 @@ class ModuleNetwork(Network):
 
         run_layers(self._description, self.scaling.lengthscale.new_empty(0, self._description.features), draw_weights)
 
-    def _positions(self, layer: int) -> tuple[int, ...]:
-        return self._description.nodes[list(self._description.weights)[layer]].grid
+    def forward(self, x: Tensor) -> Tensor:
+        layers = zip(self._matrices, self.weights, strict=True)
+
+        def apply_weights(taps: Tensor) -> Tensor:
+            matrix, weights = next(layers)
+            if not all(part.trains for part in matrix if part):
+                weights = weights.where(matrix.by_column("trains", weights) > 0, weights.detach())
+            return torch.nn.functional.linear(matrix.inputs(taps), weights)
+
+        return self.output_std * run_layers(self._description, self._rows(x), apply_weights)[:, 0].view(x.shape[:-1])
 
     def _trained(self, train: Train) -> dict[str, Tensor]:
         if not any(part and part.trains for matrix in self._matrices[self._trained_layers(train)] for part in matrix):
@@ -63,20 +69,6 @@ class ModuleNetwork(Network):
                 f"The layers of train={train!r} are frozen. Call module.requires_grad_() before from_module."
             )
         return super()._trained(train)
-
-    def _trace(self, x: Tensor, shifts: Mapping[int, Tensor] | None = None) -> Trace:
-        seen: list[Tensor] = []
-
-        def apply_weights(taps: Tensor) -> Tensor:
-            layer = len(seen)
-            inputs, weights = self._matrices[layer].inputs(taps), self.weights[layer]
-            trains = self._matrices[layer].by_column("trains", weights)
-            seen.append(inputs * trains)
-            outputs = inputs @ weights.where(trains > 0, weights.detach()).mT
-            return outputs + shifts[layer] if shifts and layer in shifts else outputs
-
-        units = run_layers(self._description, self._rows(x), apply_weights).unflatten(0, x.shape[:-1] or (1,))
-        return Trace(seen, units, units[..., :1].reshape(*x.shape[:-1], 1))
 
     def _prior_features(self, x: Tensor) -> Tensor:
         """Their inner products are the output's covariance over draws of the readout, or over the last units."""

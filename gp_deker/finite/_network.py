@@ -1,12 +1,13 @@
 """The network of finite width that a kernel describes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
+from torch.nn.functional import linear
 
 from .._checks import Train, check_count, check_train
 from .._dependencies.lazy_kernels import unscaled
@@ -18,13 +19,9 @@ from ..kernels._network import NetworkKernel
 from ._description import InputScaling, finite_depth, unwrap
 
 
-class Trace(NamedTuple):
-    """What a forward pass has computed."""
-
-    #: For each matrix of weights, the scaled inputs that it was applied to.
-    inputs: list[Tensor]
-    #: The units that the last layer reads, or the output if there is no hidden layer.
-    last_hidden: Tensor
+class LastUnits(NamedTuple):
+    #: Those that the last layer reads, or the output if there is no hidden layer.
+    hidden: Tensor
     #: ``... x 1``, before the kernel's output scale.
     output: Tensor
 
@@ -86,11 +83,7 @@ class Network(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """The outputs for ``... x D`` inputs, with shape ``...``."""
-        return self.output_std * self._trace(x).output.squeeze(-1)
-
-    def _positions(self, layer: int) -> tuple[int, ...]:
-        """The dimensions between the rows and the units in a matrix's outputs."""
-        return ()
+        return self.output_std * self._last_units(x).output.squeeze(-1)
 
     def _trained_layers(self, train: Train) -> slice:
         return slice(0 if check_train(train) == "all" else -1, None)
@@ -99,24 +92,15 @@ class Network(torch.nn.Module):
         """The parameters that a mode of training moves, by name."""
         return dict(list(self.named_parameters())[self._trained_layers(train)])
 
-    def _trace(self, x: Tensor, shifts: Mapping[int, Tensor] | None = None) -> Trace:
-        """:param shifts: Added to the outputs of the matrices with these numbers, to differentiate in those outputs."""
-        seen: list[Tensor] = []
+    def _last_units(self, x: Tensor) -> LastUnits:
+        weights = iter(self.weights)
+        return self._run_layers(x, len(self.weights) - 1, lambda inputs: linear(inputs, next(weights)))
 
-        def apply_weights(inputs: Tensor) -> Tensor:
-            layer = len(seen)
-            seen.append(inputs)
-            outputs = inputs @ self.weights[layer].mT
-            return outputs + shifts[layer] if shifts and layer in shifts else outputs
-
-        return Trace(seen, *self._run_layers(x, len(self.weights) - 1, apply_weights))
-
-    def _run_layers(self, x: Tensor, depth: int, apply_weights: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """The last layer's input and output."""
+    def _run_layers(self, x: Tensor, depth: int, apply_weights: Callable[[Tensor], Tensor]) -> LastUnits:
         stds = {"weight_variance": self.weight_std, "bias_variance": self.bias_std, "input_variance": self.input_std}
         network = FinitePass(self.scaling(x) / math.sqrt(self.scaling.out_features), stds, apply_weights)
         architecture = Architecture(self.activation, depth, self.residual, self.bias_std > 0, self.input_std > 0)
         below = units = architecture.input.finite(network)
         for layer in architecture.layers():
             below, units = units, layer.finite(units, network)
-        return below, units
+        return LastUnits(below, units)

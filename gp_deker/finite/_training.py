@@ -4,54 +4,62 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from gpytorch.kernels import Kernel
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import trange
 
-from .._checks import Train, check_count, check_number, is_finite
+from .._checks import Train, check_count, check_momentum, check_number, is_finite
 from .._memory import require_memory
 from ._description import check_data, check_rows
+from ._modules import check_inputs, linearize, matched_targets, trained_names
 from ._network import Network
 
 
 def gradient_descent(
-    network: Network,
+    network: nn.Module,
     x: Tensor,
     y: Tensor,
     steps: Sequence[int] | Tensor,
     *,
     learning_rate: float = 1.0,
+    momentum: float = 0.0,
     train: Train = "all",
 ) -> Iterator[int]:
     """Train the network in place on ``Σ(f - y)²/(2n)``, pausing after each of the given numbers of steps.
+
+    :param network: A :class:`Network`, or any module, in the mode that it is in. The sum covers all its outputs.
+    :param momentum: As in ``torch.optim.SGD``.
 
     Example::
 
         outputs = [network(x_test).detach() for _ in gradient_descent(network, x, y, [0, 10, 100])]
     """
-    check_data(x, y)
-    learning_rate = check_number("learning_rate", learning_rate, allow_zero=False)
+    check_inputs(network, "x", x)
+    evaluate = linearize(network, names := trained_names(network, train, x))
+    y = matched_targets(evaluate(x), y)
+    learning_rate, momentum = check_number("learning_rate", learning_rate, allow_zero=False), check_momentum(momentum)
     pauses = [check_count("steps", each, 0) for each in (steps.tolist() if isinstance(steps, Tensor) else steps)]
     if not pauses or pauses != sorted(pauses):
         raise ValueError(f"steps must list step counts in increasing order; got steps={pauses}.")
-    return _descend(network, list(network._trained(train).values()), x, y, pauses, learning_rate)
 
+    def descend(weights: list[nn.Parameter]) -> Iterator[int]:
+        velocities = [torch.zeros_like(weight) for weight in weights]
+        for start, pause in zip([0, *pauses], pauses, strict=False):
+            for _ in range(start, pause):
+                with torch.inference_mode(False), torch.enable_grad():
+                    loss = (network(x) - y).square().sum() / (2 * len(x))
+                    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+                with torch.no_grad():
+                    velocities = [new.add(old, alpha=momentum) for new, old in zip(gradients, velocities, strict=True)]
+                    for weight, velocity in zip(weights, velocities, strict=True):
+                        weight.sub_(velocity, alpha=learning_rate)
+            if not is_finite(evaluate(x)):
+                raise FloatingPointError(
+                    f"Gradient descent diverged within {pause} steps at learning_rate={learning_rate:g}. Stay below "
+                    "GradientFlow(model).max_learning_rate."
+                )
+            yield pause
 
-def _descend(
-    network: Network, weights: list[Tensor], x: Tensor, y: Tensor, pauses: list[int], learning_rate: float
-) -> Iterator[int]:
-    for start, pause in zip([0, *pauses], pauses, strict=False):
-        for _ in range(start, pause):
-            with torch.inference_mode(False), torch.enable_grad():
-                gradients = torch.autograd.grad((network(x) - y).square().mean() / 2, weights)
-            with torch.no_grad():
-                for weight, gradient in zip(weights, gradients, strict=True):
-                    weight.sub_(gradient, alpha=learning_rate)
-        if not is_finite(network(x)):
-            raise FloatingPointError(
-                f"Gradient descent diverged within {pause} steps at learning_rate={learning_rate:g}. Stay below "
-                "GradientFlow(model).max_learning_rate."
-            )
-        yield pause
+    return descend([network.get_parameter(name) for name in names])
 
 
 @torch.inference_mode(False)
@@ -65,6 +73,7 @@ def train_ensemble(
     width: int,
     members: int,
     learning_rate: float = 1.0,
+    momentum: float = 0.0,
     train: Train = "all",
     depth: int | None = None,
     generator: torch.Generator | None = None,
@@ -84,7 +93,7 @@ def train_ensemble(
     require_memory(needed, x_test.device, f"An ensemble of {members} members", "Lower members.")
     for _ in trange(members, desc="ensemble", disable=not progress):
         network = Network(kernel, x.size(-1), width, depth=depth, generator=generator)
-        descent = gradient_descent(network, x, y, steps, learning_rate=learning_rate, train=train)
+        descent = gradient_descent(network, x, y, steps, learning_rate=learning_rate, momentum=momentum, train=train)
         with torch.no_grad():
             outputs.append(torch.stack([network(x_test) for _ in descent]))
     return torch.stack(outputs, dim=1)

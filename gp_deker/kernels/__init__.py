@@ -1,6 +1,7 @@
 """The GPyTorch kernels."""
 
 from ._deker import DEKERKernel
+from ._empirical import EmpiricalNTKernel
 from ._network import NNGPKernel, NTKernel
 
-__all__ = ["DEKERKernel", "NNGPKernel", "NTKernel"]
+__all__ = ["DEKERKernel", "EmpiricalNTKernel", "NNGPKernel", "NTKernel"]

@@ -158,7 +158,7 @@ class RecursiveKernel(ParameterizedKernel):
             scaled = x1 / hyperparameters["lengthscale"]
             return (scaled * x2).sum(-1) if diag else scaled @ x2.mT
 
-        recursion, is_gram = self._recursion(), _interchangeable(x1, x2)
+        recursion, is_gram = self._recursion(), interchangeable(x1, x2)
         if is_gram and self.training and not (diag or torch.jit.is_tracing()):
             warn_if_uncentred(x1, hyperparameters["lengthscale"])
         self._check_size(recursion, x1, x2)
@@ -240,7 +240,7 @@ def _same_batch(hyperparameters: dict[str, Tensor], least: tuple[int, ...] = ())
     return {name: each.expand(*torch.broadcast_shapes(*shapes), 1, -1) for name, each in hyperparameters.items()}
 
 
-def _interchangeable(x1: Tensor, x2: Tensor) -> bool:
+def interchangeable(x1: Tensor, x2: Tensor) -> bool:
     """Whether x1 can stand in for x2. That only saves work: coinciding rows are found pair by pair regardless."""
     if x1 is x2 or torch.jit.is_tracing():
         return x1 is x2

@@ -1,5 +1,7 @@
 """What a kernel asks of its inputs."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -39,6 +41,16 @@ def check_inputs(x1: Tensor, x2: Tensor, ard_num_dims: int | None) -> None:
     check_finite("x1", x1)
     if x2 is not x1:
         check_finite("x2", x2)
+
+
+def check_row_length(x1: Tensor, x2: Tensor, input_shape: tuple[int, ...]) -> None:
+    features = math.prod(input_shape)
+    for name, x in (("x1", x1), ("x2", x2)):
+        if not torch.jit.is_tracing() and x.size(-1) != features:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}, but the kernel takes each input of shape {input_shape} as one "
+                f"row of {features} numbers. If those are your inputs, pass {name}.reshape(-1, {features})."
+            )
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from .._checks import Train, check_count
+from .._checks import Train, check_count, check_module, check_shape
 from .._component import list_choices
 from .._engine.policy import Evaluation
 from .._modules.description import Description, Parameterization
@@ -17,6 +17,7 @@ from .._positions.recursion import AnyRecursion
 from ..activations import Activation
 from ._base import RecursiveKernel
 from ._hyperparameter import Value
+from ._input_checks import check_row_length
 from ._layer_variances import BiasVariances, LayerValues, starting_variances
 from ._network import NetworkKernel, NNGPKernel, NTKernel
 from ._parameters import in_words
@@ -44,14 +45,11 @@ class ModuleKernel(NetworkKernel):
         progress: bool = True,
         **priors_and_constraints: Any,
     ) -> None:
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"module must be an instance of torch.nn.Module; got module={module!r}.")
         if parameterization not in (choices := get_args(Parameterization)):
             raise ValueError(
                 f"Unknown parameterization={parameterization!r}. {list_choices(parameterization, choices)}."
             )
-        sizes = input_shape if isinstance(input_shape, Sequence) and input_shape else [input_shape]
-        reading = read_module(module, tuple(check_count("input_shape", size) for size in sizes))
+        reading = read_module(check_module(module), check_shape("input_shape", input_shape))
         self._description, self._parameterization = reading.description, parameterization
         self._depth, self._residual = len(reading.parameters) - 1, 0.0
         activations = self._activations()
@@ -132,13 +130,7 @@ class ModuleKernel(NetworkKernel):
         return lengthscale.index_select(-1, channels.expand(self.input_shape).flatten())
 
     def _check_inputs(self, x1: Tensor, x2: Tensor) -> None:
-        features = self._description.features
-        for name, x in (("x1", x1), ("x2", x2)):
-            if not torch.jit.is_tracing() and x.size(-1) != features:
-                raise ValueError(
-                    f"{name} has shape {tuple(x.shape)}, but the kernel takes each input of shape {self.input_shape} "
-                    f"as one row of {features} numbers. If those are your inputs, pass {name}.reshape(-1, {features})."
-                )
+        check_row_length(x1, x2, self.input_shape)
         super()._check_inputs(x1, x2)
 
     def _evaluate(self, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool) -> Any:

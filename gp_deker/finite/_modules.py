@@ -1,0 +1,49 @@
+"""What the functions of this package need from a :class:`Network` or from any other module."""
+
+from torch import Tensor, nn
+
+from .._checks import Train, check_finite, check_module, check_train
+from .._jacobians import Linearization, skeleton_of, tensors_of
+from ._description import check_rows
+from ._network import Network
+
+
+def check_inputs(network: nn.Module, name: str, x: Tensor) -> None:
+    if isinstance(check_module(network), Network) or not isinstance(x, Tensor) or x.dim() == 0:
+        check_rows(name, x)
+    check_finite(name, x)
+
+
+def matched_targets(outputs: Tensor, y: Tensor) -> Tensor:
+    """In the shape of the outputs. A vector would otherwise broadcast against a column, with no error."""
+    if outputs.shape not in (y.shape, (*y.shape, 1)):
+        raise ValueError(
+            f"y has shape {tuple(y.shape)}, but the outputs have {tuple(outputs.shape)}. Pass one target a row for "
+            "each output."
+        )
+    check_finite("y", y)
+    return y.reshape(outputs.shape)
+
+
+def trained_names(network: nn.Module, train: Train, x: Tensor) -> list[str]:
+    """Of the parameters that a mode of training moves. A module's readout is the last submodule to use any."""
+    if isinstance(network, Network):
+        return list(network._trained(train))
+    names = [name for name, parameter in network.named_parameters() if parameter.requires_grad]
+    if check_train(train) == "readout":
+        owner = readout_names(network, x)
+        names = [name for name in names if name in owner]
+    if not names:
+        raise ValueError(f"No parameter of train={train!r} requires a gradient. Call requires_grad_() on the module.")
+    return names
+
+
+def readout_names(network: nn.Module, x: Tensor) -> list[str]:
+    names = [name for name, _ in network.named_parameters()]
+    if not (used := linearize(network, names).names_in_order_of_use(x)):
+        raise ValueError("The module uses no parameters. Pass one that does.")
+    return [name for name in names if name.rpartition(".")[0] == used[-1].rpartition(".")[0]]
+
+
+def linearize(network: nn.Module, names: list[str]) -> Linearization:
+    return Linearization(skeleton_of(network), tensors_of(network), dict.fromkeys(names, 1.0))
