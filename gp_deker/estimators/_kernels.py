@@ -1,4 +1,4 @@
-"""The regressor's kernels, and what their lengthscales say about the columns."""
+"""The estimators' kernels, and what their lengthscales say about the columns."""
 
 import copy
 from collections.abc import Callable, Sequence

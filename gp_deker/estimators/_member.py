@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gpytorch.kernels import InducingPointKernel, ScaleKernel
+from gpytorch.models import ExactGP
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 
@@ -40,6 +41,20 @@ class Noise(NamedTuple):
     scatter: float
 
 
+def fit_hyperparameters(model: ExactGP, max_iter: int, progress: bool, *, try_own_start: bool) -> int:
+    """Returns the number of iterations."""
+    optimizer = Optimizer(model.train(), max_iter, progress)
+    # The last nats of the likelihood would take half the time, and do not improve predictions.
+    patience = Patience(window=3, gain=min(model.train_targets.size(-1) / 400, 2.5))
+    iterations = len(optimizer.run(optimizer.starts()[: 1 + try_own_start], patience).history)
+    if iterations >= max_iter:
+        message = (
+            f"The {type(unscaled(model.covar_module).base).__name__} was still improving after {max_iter} iterations."
+        )
+        warnings.warn(f"{message} Raise max_iter.", ConvergenceWarning, stacklevel=5)
+    return iterations
+
+
 class Member:
     """A GP whose hyperparameters are fitted on ``subset`` of the rows, and that is then conditioned on all."""
 
@@ -53,15 +68,7 @@ class Member:
         """Returns the number of iterations."""
         set_matrix_free(self.kernel, False)
         model = TabularGP(self.kernel, self._rows.select(subset), self._device)
-        optimizer = Optimizer(model.train(), max_iter, progress)
-        # The last nats of the likelihood would take half the time, and do not improve predictions.
-        patience = Patience(window=3, gain=min(len(subset) / 400, 2.5))
-        iterations = len(optimizer.run(optimizer.starts()[: 1 + try_own_start], patience).history)
-        if iterations >= max_iter:
-            message = (
-                f"The {type(unscaled(self.kernel).base).__name__} was still improving after {max_iter} iterations."
-            )
-            warnings.warn(f"{message} Raise max_iter.", ConvergenceWarning, stacklevel=4)
+        iterations = fit_hyperparameters(model, max_iter, progress, try_own_start=try_own_start)
         self.model.load_state_dict(model.state_dict())
         self.model.eval()
         return iterations

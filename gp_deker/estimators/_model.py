@@ -1,4 +1,4 @@
-"""The GPyTorch model behind each of the regressor's kernels."""
+"""The GPyTorch models whose likelihoods the estimators maximise."""
 
 from typing import Any
 
@@ -34,6 +34,20 @@ class TabularGP(ExactGP):
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+
+class OneHotGP(ExactGP):
+    """``classes x rows`` targets, which share a kernel and a noise."""
+
+    def __init__(self, kernel: Kernel, x: Tensor, targets: Tensor) -> None:
+        super().__init__(
+            x, targets - targets.mean(-1, keepdim=True), GaussianLikelihood(noise_constraint=GreaterThan(_NOISE_FLOOR))
+        )
+        self.covar_module = kernel
+        self.to(x)
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return MultivariateNormal(torch.zeros_like(x[..., 0]), self.covar_module(x))
 
 
 class RepeatedRowsLikelihood(GaussianLikelihood):

@@ -1,13 +1,13 @@
 """Calibrated regression on a table."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from gpytorch.models import ExactGP
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state
 from tqdm.auto import tqdm
 
@@ -15,7 +15,9 @@ from .._checks import check_count, check_number
 from .._engine.policy import choosing_by_size
 from .._memory import require_memory
 from .._posterior import Spread
+from .._progress import allowing_bars
 from ..metrics import _half_width
+from ._base import SavedEstimator, check_device, keeping_earlier_fit
 from ._ensemble import Ensemble
 from ._kernels import KernelLike, build_kernels
 from ._member import Member
@@ -23,10 +25,8 @@ from ._repeats import MergedRows
 from ._routes import Route, check_matrix_free, check_subset, choose_route
 from ._table import Array, Standardizer, is_wide, read_features, read_targets
 
-_STATE_FORMAT = 2
 
-
-class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
+class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
     """Gaussian process regression with infinite-width kernels, calibrated by leave-one-out residuals.
 
     It standardises the data, fits each kernel by marginal likelihood in float64, and predicts with the mean and
@@ -55,6 +55,8 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
         mean, std = regressor.predict(X_new, return_std=True)
     """
 
+    _FORMAT, _NOUN = 2, "regressor"
+
     def __init__(
         self,
         kernel: KernelLike | Sequence[KernelLike] | None = None,
@@ -80,14 +82,9 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Fit to an array or a DataFrame of numbers and booleans. If that fails, an earlier fit is kept."""
-        before = dict(vars(self))
-        try:
+        with keeping_earlier_fit(self), torch.inference_mode(False), choosing_by_size(), allowing_bars(self.progress):
             x = read_features(self, X, reset=True)
-            with torch.inference_mode(False), choosing_by_size():
-                self._fit(x, read_targets(y, x))
-        except BaseException:
-            self.__dict__ = before
-            raise
+            self._fit(x, read_targets(y, x))
         return self
 
     def predict(
@@ -117,7 +114,7 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
             require_memory(needed, torch.device("cpu"), f"The covariance of {len(x)} rows", "Use return_std=True.")
 
         spread: Spread = "variance" if return_std else "covariance" if return_cov else None
-        with choosing_by_size():
+        with choosing_by_size(), allowing_bars(self.progress):
             mean, result = self._ensemble.predict(x, spread, include_noise, t)
         mean, scale = self._target.center + self._target.scale * mean, self._target.scale
         if result is None:
@@ -168,7 +165,7 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
 
     def _fit(self, x: Array, y: Array) -> None:
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
-        inducing, device = check_count("num_inducing", self.num_inducing), _check_device(self.device)
+        inducing, device = check_count("num_inducing", self.num_inducing), check_device(self.device)
         # Around their mean the rows sum to zero. In a wide table each target would then follow exactly from the others.
         wide = is_wide(len(np.unique(x, axis=0)), x.shape[1])
         self._features, self._target = Standardizer.of(x, by_median=wide), Standardizer.of(y)
@@ -195,18 +192,3 @@ class InfiniteWidthRegressor(RegressorMixin, BaseEstimator):
         self.relevances_ = dict(zip(names, self._ensemble.relevances.tolist(), strict=True))
         self.weights_ = self._ensemble.weights
         self.y_mean_, self.y_scale_ = float(self._target.center), float(self._target.scale)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_format": _STATE_FORMAT}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if (saved := state.pop("_format")) > _STATE_FORMAT:
-            raise RuntimeError(f"This regressor has format {saved}, from a newer gp_deker. Upgrade to load it.")
-        super().__setstate__(state)
-
-
-def _check_device(device: str | torch.device) -> torch.device:
-    try:
-        return torch.empty(0, dtype=torch.float64, device=device).device
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise ValueError(f"torch cannot compute in float64 on device={device!r}: {error} Use device='cpu'.") from error

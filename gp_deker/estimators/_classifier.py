@@ -1,0 +1,172 @@
+"""Calibrated classification of a table's rows, or of images."""
+
+import math
+from functools import partial
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, check_random_state, column_or_1d
+from torch import Tensor
+
+from .._autograd import full_precision
+from .._checks import check_count
+from .._component import list_choices
+from .._dependencies.lazy_kernels import diagonal, evaluate, lazy_matrix
+from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._engine.policy import choosing_by_size
+from .._memory import require_memory
+from .._progress import allowing_bars
+from ..kernels import NTKernel
+from ._architectures import ARCHITECTURES, kernel_named
+from ._base import SavedEstimator, check_device, keeping_earlier_fit
+from ._class_inputs import Preparation, is_convolutional, read_inputs
+from ._kernels import KernelLike, build_kernels
+from ._member import fit_hyperparameters
+from ._model import OneHotGP
+from ._one_hot import OneHotRegression, one_hot
+from ._routes import check_subset, set_matrix_free
+from ._table import Array
+
+# Each chunk of test rows computes the training rows' own terms again.
+_ROWS_IN_A_CHUNK = 2048
+# A label says less than a number does, so a lengthscale for each column needs more rows than in a regression.
+_LABELS_FOR_A_NUMBER = 5
+
+
+class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
+    """Gaussian process regression on one-hot labels, with probabilities calibrated by leave-one-out predictions.
+
+    All classes share one kernel matrix and one eigendecomposition. ``X`` is a table, or an array of images with
+    their channels first or last.
+
+    :param kernel: A GPyTorch kernel, or a class or function that makes one from ``ard_num_dims``. It is copied.
+        ``"patches"`` and the ten times slower ``"myrtle5"`` are convolutional NNGPs of whitened images. By default
+        ``"patches"`` for images, and an NTK for a table.
+    :param fit_kernel: Whether to fit the kernel's hyperparameters by marginal likelihood. ``"auto"`` does unless the
+        kernel is convolutional, whose matrix is then computed once.
+    :param subset_size: Hyperparameters are fitted on at most this many rows. Predictions use all.
+    :param max_iter: The most iterations of that fit.
+    :param device: Where torch computes. Inputs and results are NumPy arrays regardless.
+    :param progress: Whether to show progress bars.
+    :param random_state: Draws the subset.
+
+    :ivar classes_: The labels, in the order of :meth:`predict_proba`'s columns.
+    :ivar kernel_: The kernel that was used.
+    :ivar left_out_proba_: Each training row's probabilities from all the other rows. They estimate the accuracy.
+    :ivar n_iter_: The iterations of the kernel's fit.
+
+    Example::
+
+        probabilities = InfiniteWidthClassifier().fit(images, labels).predict_proba(new_images)
+    """
+
+    _FORMAT, _NOUN = 1, "classifier"
+
+    def __init__(
+        self,
+        kernel: KernelLike | Literal["patches", "myrtle5"] | None = None,
+        *,
+        fit_kernel: bool | Literal["auto"] = "auto",
+        subset_size: int = 1000,
+        max_iter: int = 200,
+        device: str | torch.device = "cpu",
+        progress: bool = False,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.kernel = kernel
+        self.fit_kernel = fit_kernel
+        self.subset_size = subset_size
+        self.max_iter = max_iter
+        self.device = device
+        self.progress = progress
+        self.random_state = random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Fit to labels of any one type. If that fails, an earlier fit is kept."""
+        with keeping_earlier_fit(self), torch.inference_mode(False), choosing_by_size(), allowing_bars(self.progress):
+            x = read_inputs(self, X, reset=True)
+            self.classes_, labels = _read_labels(y, x)
+            self._fit(x, torch.tensor(labels, device=check_device(self.device)))
+        return self
+
+    def predict(self, X: ArrayLike) -> NDArray[Any]:
+        """The most probable label of each row."""
+        best = self.predict_log_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: ArrayLike) -> Array:
+        """``rows x classes``."""
+        return np.exp(self.predict_log_proba(X))
+
+    @torch.no_grad()
+    def predict_log_proba(self, X: ArrayLike) -> Array:
+        check_is_fitted(self)
+        rows, parts = self._rows.new_tensor(self._preparation(read_inputs(self, X, reset=False))), []
+        with choosing_by_size(), allowing_bars(self.progress), full_precision(rows.device):
+            for chunk in rows.split(_ROWS_IN_A_CHUNK):
+                prior_variance = diagonal(lazy_matrix(self.kernel_, chunk, chunk))
+                parts.append(self._regression.log_probabilities(self._matrix(chunk), prior_variance))
+        return np.concatenate(parts)
+
+    def _fit(self, x: Array, labels: Tensor) -> None:
+        if not isinstance(self.fit_kernel, bool | np.bool_) and self.fit_kernel != "auto":
+            raise ValueError(f"Unknown fit_kernel={self.fit_kernel!r}. Choose from True, False or 'auto'.")
+        subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
+        require_memory(40 * len(x) ** 2, labels.device, f"Classifying with {len(x)} rows", "Fit on a sample of them.")
+        kernel, self._preparation = self._choose_kernel(x, min(subset_size, len(x)))
+        is_fitted = not is_convolutional(kernel) if self.fit_kernel == "auto" else self.fit_kernel
+        dtype = kernel.dtype if is_convolutional(kernel) and not is_fitted else torch.float64
+        self.kernel_, self.n_iter_ = kernel.to(labels.device, dtype), 0
+        self._rows = torch.tensor(self._preparation(x), dtype=dtype, device=labels.device)
+        set_matrix_free(kernel, False)
+        if is_fitted:
+            subset = np.sort(check_random_state(self.random_state).permutation(len(x))[:subset_size])
+            check_subset([kernel], len(subset), labels.device)
+            model = OneHotGP(kernel, self._rows[subset], one_hot(labels)[subset].T)
+            self.n_iter_ = fit_hyperparameters(model, max_iter, self.progress, try_own_start=self.kernel is not None)
+        kernel.eval()
+        with torch.no_grad(), full_precision(labels.device):
+            self._regression = OneHotRegression(self._matrix(self._rows), labels)
+        self.left_out_proba_ = np.exp(self._regression.left_out)
+
+    def _choose_kernel(self, x: Array, subset_size: int) -> tuple[Kernel, Preparation]:
+        choice = self.kernel if self.kernel is not None else "patches" if x.ndim > 2 else partial(NTKernel, depth=2)
+        if isinstance(choice, list | tuple):
+            raise TypeError("kernel is a list, but all classes share one kernel. Pass one, or their sum.")
+        if not isinstance(choice, str):
+            (kernel,) = build_kernels(choice, subset_size // _LABELS_FOR_A_NUMBER, math.prod(x.shape[1:]))
+            return kernel, Preparation.for_kernel(kernel, x)
+        if choice not in ARCHITECTURES:
+            raise ValueError(f"Unknown kernel={choice!r}. {list_choices(choice, ARCHITECTURES)}, or a GPyTorch kernel.")
+        if x.ndim == 2:
+            raise ValueError(f"kernel={choice!r} needs images. Pass X.reshape(-1, height, width), with any channels.")
+        preparation = Preparation.whitening(x)
+        (kernel,) = build_kernels(kernel_named(choice, preparation.layout.shape), subset_size, 1)
+        return kernel.float(), preparation
+
+    def _matrix(self, rows: Tensor) -> Tensor:
+        """Between these rows and the training rows."""
+        return evaluate(lazy_matrix(self.kernel_, rows, self._rows)).to_dense()
+
+
+def _read_labels(y: Any, x: Array) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """The classes in order, and each row's place among them."""
+    with GLOBAL_STATE_LOCK:
+        column = column_or_1d(y, warn=True)
+        check_consistent_length(x, column)
+        # pandas' own missing value has no truth value, so it is known by its name.
+        missing = [row for row, each in enumerate(column) if each is None or str(each) == "<NA>" or each != each]
+        if missing:
+            raise ValueError(f"y has {len(missing)} missing (NaN) label(s), the first in row {missing[0]}. Drop them.")
+        if column.dtype == object and len({isinstance(each, str) for each in column}) > 1:
+            raise ValueError("y mixes text and numbers. Give all labels one type, for example with y.astype(str).")
+        check_classification_targets(column)
+    classes, labels = np.unique(column, return_inverse=True)
+    if len(classes) < 2:
+        raise ValueError(f"y has only one class, {classes[0]}. Pass examples of at least two.")
+    return classes, labels

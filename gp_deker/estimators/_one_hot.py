@@ -1,0 +1,110 @@
+"""Class probabilities from a regression on one-hot targets, calibrated by its leave-one-out predictions."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+from torch import Tensor
+
+from .._dependencies.threads import GLOBAL_STATE_LOCK
+from ._table import Array
+
+# The noises that are tried, beside a kernel's variance of 1. The least is raised to the matrix's rounding errors.
+_NOISES = np.logspace(-8, 1, 19)
+# Over the mean. A row with less, such as a blank image, is not scaled up to 1.
+_LEAST_VARIANCE = 1e-6
+# Gaussian priors keep a calibration finite where no left-out row is wrong, or there are next to none.
+_START, _PRIOR_STDS = np.array([1.5, 0.0]), np.array([1.5, 0.5])
+
+
+class Scores(NamedTuple):
+    #: ``rows x classes``.
+    mean: Array
+    #: ``rows x 1``, with the noise.
+    variance: Array
+
+
+class Calibration(NamedTuple):
+    """The logits are the scores times ``exp(sharpness)·(typical_variance/variance)^power``."""
+
+    sharpness: float
+    power: float
+    typical_variance: float
+
+    def log_probabilities(self, scores: Scores) -> Array:
+        # A row that is unlike all others has an extreme variance, which must not make its logits extreme.
+        ratio = (self.typical_variance / scores.variance).clip(1e-2, 1e2)
+        return log_softmax(scores.mean * np.exp(self.sharpness) * ratio**self.power, axis=1)
+
+
+class _Candidate(NamedTuple):
+    loss: float
+    noise: float
+    calibration: Calibration
+
+
+class OneHotRegression:
+    """One eigendecomposition serves all classes, and every noise that is tried.
+
+    :param labels: Numbers from 0, each of which occurs.
+    """
+
+    def __init__(self, gram: Tensor, labels: Tensor) -> None:
+        rounding = torch.finfo(gram.dtype).eps * len(gram) ** 0.5
+        self._least_variance = _LEAST_VARIANCE * (gram.diagonal().mean().item() or 1.0)
+        self._stds = self._std(gram.diagonal())
+        values, self._vectors = torch.linalg.eigh(_normalized(gram, self._stds.unsqueeze(-1), self._stds))
+        self._values, targets = values.clamp_min(0), one_hot(labels)
+        rotated, squares = self._vectors.T @ targets, self._vectors.square()
+
+        def weights(noise: float) -> Tensor:
+            return self._vectors @ (rotated / (self._values + noise).unsqueeze(-1))
+
+        def left_out(noise: float) -> Scores:
+            precision = squares @ (self._values + noise).reciprocal().unsqueeze(-1)
+            return Scores((targets - weights(noise) / precision).cpu().numpy(), precision.reciprocal().cpu().numpy())
+
+        classes = labels.cpu().numpy()
+        noises = _NOISES[max(rounding, -2 * values[0].item()) <= _NOISES].tolist() or [-2 * values[0].item()]
+        _, self.noise, self._calibration = min(_calibrated(noise, left_out(noise), classes) for noise in noises)
+        self._weights = weights(self.noise)
+        self.left_out = self._calibration.log_probabilities(left_out(self.noise))
+
+    def log_probabilities(self, cross: Tensor, prior_variance: Tensor) -> Array:
+        stds = self._std(prior_variance)
+        cross = _normalized(cross, stds.unsqueeze(-1), self._stds)
+        explained = (cross @ self._vectors).square() @ (self._values + self.noise).reciprocal()
+        variance = (_normalized(prior_variance, stds, stds) - explained).clamp_min(0).unsqueeze(-1) + self.noise
+        return self._calibration.log_probabilities(
+            Scores((cross @ self._weights).cpu().numpy(), variance.cpu().numpy())
+        )
+
+    def _std(self, variance: Tensor) -> Tensor:
+        return variance.double().clamp_min(self._least_variance).sqrt()
+
+
+def _normalized(covariance: Tensor, left_std: Tensor, right_std: Tensor) -> Tensor:
+    """A label has one size, however large its row is. The added constant learns how frequent each class is."""
+    return covariance / left_std / right_std + 1
+
+
+def one_hot(labels: Tensor) -> Tensor:
+    """``rows x classes``, where each row adds up to 0."""
+    targets = torch.nn.functional.one_hot(labels).double()
+    return targets - 1 / targets.size(-1)
+
+
+def _calibrated(noise: float, scores: Scores, labels: np.ndarray) -> _Candidate:
+    # The only example of a class is bound to be missed once it is left out, and says nothing of new rows.
+    rows = np.flatnonzero(np.bincount(labels)[labels] > 1)
+    typical = float(np.median(scores.variance))
+
+    def loss(point: Array) -> float:
+        log_probabilities = Calibration(point[0], point[1], typical).log_probabilities(scores)
+        return np.square((point - _START) / _PRIOR_STDS).sum() / 2 - log_probabilities[rows, labels[rows]].sum()
+
+    with GLOBAL_STATE_LOCK:
+        best = minimize(loss, _START, method="L-BFGS-B", bounds=[(-10, 10), (0, 1)])
+    return _Candidate(best.fun, noise, Calibration(best.x[0], best.x[1], typical))
