@@ -20,7 +20,7 @@ from .tracing import NoLimitError, Scope, refuse_known, trace
 # These only move elements about, or tell a tensor's shape.
 _REARRANGES = re.compile(
     r"view|reshape|(view|reshape)_as|(un)?flatten|(un)?squeeze|permute|transpose|swap(axes|dims)|move(dim|axis)|t"
-    r"|contiguous|clone|getitem|narrow|select|flip|roll|getattr|size|dim|numel"
+    r"|contiguous|clone|getitem|narrow|select|flip|roll|pad|getattr|size|dim|numel"
 )
 _DOES_NOTHING = re.compile(r"\w*dropout\w*|to|float|double|type|type_as")
 _POOLS = re.compile(r"(adaptive_)?avg_pool([12])d")
@@ -71,9 +71,16 @@ class _Call(NamedTuple):
         if not values:
             return call(*self)
         first, name = values[0], name_of(self.function).rstrip("_")
-        if _DOES_NOTHING.fullmatch(name):
-            return first
-        if _REARRANGES.fullmatch(name) or name == "pad":
+        # In `constant.type_as(x)`, this is not the value.
+        subject = self.args[0] if self.args else first
+        if name == "detach" or (name == "getattr" and self.args[1] == "data"):
+            raise NoLimitError("stops the gradient, which the tangent kernel cannot follow. Freeze parameters instead.")
+        if name == "getattr" and self.args[1] == "dtype":
+            return torch.float64
+        rounds = any(isinstance(each, torch.dtype) and not each.is_floating_point for each in self.args)
+        if _DOES_NOTHING.fullmatch(name) and not rounds:
+            return subject
+        if _REARRANGES.fullmatch(name) and subject is first and (len(values) == 1 or name.endswith("_as")):
             return self._rearranged(first, name)
         if (rule := self._layer_rule(rules, name, first)) is not None:
             return rule()

@@ -39,6 +39,11 @@ def _patches(channels: int) -> list[nn.Module]:
 ARCHITECTURES: dict[str, Callable[[int], list[nn.Module]]] = {"patches": _patches, "myrtle5": _myrtle5}
 
 
+def default_architecture(shape: tuple[int, ...]) -> str:
+    """Up to 16 x 16 pixels, the full resolution costs no more than patches of a 32 x 32 image do."""
+    return "myrtle5" if shape[1] * shape[2] <= 16 * 16 else "patches"
+
+
 def kernel_named(name: str, shape: tuple[int, ...]) -> NetworkKernel:
     """In float32, which is twice as fast and classifies as well."""
     # The weights are never read, and so draw nothing from the user's random numbers.

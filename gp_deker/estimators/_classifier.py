@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, ScaleKernel
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
@@ -22,7 +22,7 @@ from .._engine.policy import choosing_by_size
 from .._memory import require_memory
 from .._progress import allowing_bars
 from ..kernels import NTKernel
-from ._architectures import ARCHITECTURES, kernel_named
+from ._architectures import ARCHITECTURES, default_architecture, kernel_named
 from ._base import SavedEstimator, check_device, keeping_earlier_fit
 from ._class_inputs import Preparation, is_convolutional, read_inputs
 from ._kernels import KernelLike, build_kernels
@@ -46,7 +46,7 @@ class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
 
     :param kernel: A GPyTorch kernel, or a class or function that makes one from ``ard_num_dims``. It is copied.
         ``"patches"`` and the ten times slower ``"myrtle5"`` are convolutional NNGPs of whitened images. By default
-        ``"patches"`` for images, and an NTK for a table.
+        an NTK for a table, ``"myrtle5"`` for images of up to 16 x 16 pixels, and ``"patches"`` for larger ones.
     :param fit_kernel: Whether to fit the kernel's hyperparameters by marginal likelihood. ``"auto"`` does unless the
         kernel is convolutional, whose matrix is then computed once.
     :param subset_size: Hyperparameters are fitted on at most this many rows. Predictions use all.
@@ -135,19 +135,19 @@ class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
         self.left_out_proba_ = np.exp(self._regression.left_out)
 
     def _choose_kernel(self, x: Array, subset_size: int) -> tuple[Kernel, Preparation]:
-        choice = self.kernel if self.kernel is not None else "patches" if x.ndim > 2 else partial(NTKernel, depth=2)
+        choice = partial(NTKernel, depth=2) if self.kernel is None and x.ndim == 2 else self.kernel
         if isinstance(choice, list | tuple):
             raise TypeError("kernel is a list, but all classes share one kernel. Pass one, or their sum.")
-        if not isinstance(choice, str):
+        if choice is not None and not isinstance(choice, str):
             (kernel,) = build_kernels(choice, subset_size // _LABELS_FOR_A_NUMBER, math.prod(x.shape[1:]))
             return kernel, Preparation.for_kernel(kernel, x)
-        if choice not in ARCHITECTURES:
+        if choice is not None and choice not in ARCHITECTURES:
             raise ValueError(f"Unknown kernel={choice!r}. {list_choices(choice, ARCHITECTURES)}, or a GPyTorch kernel.")
         if x.ndim == 2:
             raise ValueError(f"kernel={choice!r} needs images. Pass X.reshape(-1, height, width), with any channels.")
         preparation = Preparation.whitening(x)
-        (kernel,) = build_kernels(kernel_named(choice, preparation.layout.shape), subset_size, 1)
-        return kernel.float(), preparation
+        shape = preparation.layout.shape
+        return ScaleKernel(kernel_named(choice or default_architecture(shape), shape)).float(), preparation
 
     def _matrix(self, rows: Tensor) -> Tensor:
         """Between these rows and the training rows."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -90,6 +90,10 @@ class EmpiricalNTKernel(Kernel):
         self, train_inputs: Any, train_prior_dist: MultivariateNormal, train_labels: Tensor, likelihood: Any
     ) -> ExactPredictionStrategy:
         return ExactPredictionStrategy(train_inputs, train_prior_dist, train_labels, likelihood)
+
+    def expand_batch(self, *sizes: Any) -> Self:
+        # It serves any batch as it is. GPyTorch would give the weights a batch dimension.
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_kept"}

@@ -111,7 +111,7 @@ def test_one_example_of_each_class_gives_finite_probabilities(x):
     assert (probabilities.diagonal() > 0.33).all()
 
 
-@pytest.mark.parametrize("kernel", [None, "myrtle5"])
+@pytest.mark.parametrize("kernel", [None, "patches"])
 def test_images_give_the_same_result_in_any_layout(kernel):
     (images, labels), state = bars(shape=(7, 6, 3)), torch.get_rng_state()
     results = []
@@ -121,6 +121,11 @@ def test_images_give_the_same_result_in_any_layout(kernel):
         np.testing.assert_allclose(results[-1], results[0], atol=1e-3)
     assert (results[0].argmax(1) == labels[16:]).all()
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("side", "depth"), [(16, 4), (17, 7)])
+def test_small_images_keep_their_full_resolution(side, depth):
+    assert InfiniteWidthClassifier().fit(*bars(4, (side, 16))).kernel_.base_kernel.depth == depth
 
 
 def test_a_convolutional_kernel_is_computed_once_on_standardised_channels(monkeypatch):

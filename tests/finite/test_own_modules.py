@@ -108,6 +108,7 @@ def test_batches_active_columns_no_rows_and_gradients_in_the_inputs():
     assert_matches(dense(kernel, x), expected)
     assert_matches(kernel(x, diag=True), expected.diagonal(dim1=-2, dim2=-1))
     assert_matches(dense(kernel, x, x[1])[1], expected[1])
+    assert_matches(dense(kernel.expand_batch(2), x), expected)
     assert dense(kernel, x[0, :0], x[0]).shape == (0, 3)
     assert torch.autograd.gradcheck(lambda z: dense(kernel, z), x[0].requires_grad_())
 

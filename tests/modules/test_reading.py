@@ -74,6 +74,9 @@ SAME = {
     ),
     "dropout": on_flat(lambda x, c, out: out(F.dropout(nn.Identity()(c(x)), 0.5).relu().flatten(1)).squeeze(-1)),
     "scales": on_flat(lambda x, c, out: out((c(x) / 4).relu().flatten(1) * math.sqrt(16))),
+    "casts": on_flat(
+        lambda x, c, out: out((c(x.float()) * torch.tensor(0.5).to(x.dtype).type_as(x)).relu().flatten(1) * 2)
+    ),
     "in place": on_flat(changed_through_a_view),
     "mean": on_pooled(lambda x, c, out: out(c(x).relu().mean((2, 3)))),
     "two means": on_pooled(lambda x, c, out: out(c(x).relu().mean(-1, keepdim=True).mean(dim=2)[..., 0])),
@@ -207,6 +210,8 @@ REFUSED = {
     "softmax": (chain(*pooling_net(), nn.LogSoftmax(-1)), r"'8' \(LogSoftmax\).*logits"),
     "a cumulative sum": (second(Written(lambda h: h.cumsum(-1))), r"cumsum.*neither elementwise"),
     "a logarithm": (around(torch.log), r"log\(z\).*not finite"),
+    "a stopped gradient": (second(Written(lambda h: h.detach())), r"stops the gradient"),
+    "a mask": (second(Written(lambda h: h[h > 0])), r"getitem.*neither elementwise"),
     "a zero factor": (second(Written(lambda h: 0 * h)), r"multiplies by zero"),
     "a last activation": (chain(*pooling_net(), nn.Sigmoid()), r"'8' \(Sigmoid\).*End the module with a Linear"),
     "no weights": (nn.Flatten(), r"End the module with a Linear"),
