@@ -38,7 +38,19 @@ def test_links_lead_somewhere():
                 assert anchor in anchors, f"{page.name}: {anchor}"
 
 
-@pytest.mark.parametrize("name", ["ensemble_dynamics", "linearization", "finite_deker", "kernel_gallery", "large_data"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ensemble_dynamics",
+        "linearization",
+        "finite_deker",
+        "kernel_gallery",
+        "large_data",
+        "own_network",
+        "error_bars",
+        "few_images",
+    ],
+)
 def test_tutorials_draw_a_picture(name, run_tutorial):
     assert set(run_tutorial(name)) == {True}
 
@@ -51,6 +63,14 @@ def test_tutorials_take_a_users_data(name, run_tutorial, tmp_path):
     np.savez(tmp_path / "wrong.npz", inputs=images)
     with pytest.raises(SystemExit, match=r"numpy\.savez"):
         run_tutorial(name, "--data", tmp_path / "wrong.npz")
+
+
+def test_a_tutorial_picks_two_of_many_classes(run_tutorial, tmp_path):
+    path, images = tmp_path / "own.npz", np.random.default_rng(0).integers(0, 255, (60, 4, 4, 3), dtype=np.uint8)
+    np.savez(path, x_train=images, y_train=np.arange(60) % 3)
+    assert set(run_tutorial("linearization", "--data", path, "--classes", 0, 2)) == {True}
+    with pytest.raises(SystemExit, match="--classes"):
+        run_tutorial("linearization", "--data", path)
 
 
 @pytest.mark.parametrize("name", ["", *PUBLIC_MODULES])

@@ -17,7 +17,8 @@ def parse(description: str | None, output: str, sizes: dict[str, tuple[int, int,
     for name, (_, default, paper) in sizes.items():
         parser.add_argument(f"--{name}", type=int, help=f"default {default}, paper {paper}")
     parser.add_argument("--device", default="cpu", help="for example cuda")
-    parser.add_argument("--data", type=Path, help="an .npz file with inputs x and two-class labels y")
+    parser.add_argument("--data", type=Path, help="an .npz file with inputs x and labels y, or x_train and y_train")
+    parser.add_argument("--classes", nargs=2, help="the two labels to keep, if the file has more")
     parser.add_argument("--output", default=output, help="where to save the picture")
     options, _ = parser.parse_known_args()
     for name, values in sizes.items():
@@ -30,17 +31,22 @@ def load(options: argparse.Namespace) -> tuple[torch.Tensor, ...]:
     """Standardised ``x_train, y_train, x_test, y_test`` with labels ±1. By default the digits 3 and 8."""
     if options.data is None:
         x, y = load_digits(return_X_y=True)
-        x, y = x[np.isin(y, (3, 8))], y[np.isin(y, (3, 8))]
     else:
         try:
             with np.load(options.data) as data:
-                x, y = data["x"].astype(float), data["y"].ravel()
+                suffix = "_train" if "x_train" in data else ""
+                x, y = data[f"x{suffix}"].astype(float), data[f"y{suffix}"].ravel()
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise SystemExit(f"Cannot read {options.data}: {error}. Write it with numpy.savez(x=..., y=...).") from None
+    wanted = options.classes or (["3", "8"] if options.data is None else None)
+    if wanted and len(x) == len(y):
+        is_kept = np.isin(y.astype(str), wanted)
+        x, y = x[is_kept], y[is_kept]
     classes = np.unique(y)
     if len(classes) != 2 or len(x) != len(y):
         raise SystemExit(
-            f"Need one of two labels a row; got {len(x)} rows and {len(y)} labels in {len(classes)} classes."
+            f"Need one of two labels a row; got {len(x)} rows and {len(y)} labels in {len(classes)} classes. "
+            "--classes picks two of many."
         )
     if not 2 <= options.points < len(y):
         raise SystemExit(f"--points {options.points} must be from 2 to {len(y) - 1}, to leave a test row.")
