@@ -24,6 +24,8 @@ from ._recursions.network import Architecture
 from ._recursions.network_layers import ActivationTerms, ResidualTerms, SumTerms
 from ._recursions.recursion import LayerTerms, Recursion, Rows
 from .estimators._member import JITTER_TRIES
+from .estimators._model import RowNoiseLikelihood
+from .estimators._standardizer import Standardizer
 from .estimators._variance_scale import VarianceScale
 
 _Old = SimpleNamespace
@@ -38,6 +40,8 @@ def register_old_names() -> None:
         "_recursions.deker": {"DEKERRecursion": _Old},
         "_engine.operator": {"MatrixFreeOperator": _upgraded(MatrixFreeOperator, _operator), "_Plan": _Old},
         "estimators._calibration": {"VarianceScale": _upgraded(VarianceScale, _variance_scale)},
+        "estimators._table": {"Standardizer": Standardizer},
+        "estimators._model": {"RepeatedRowsLikelihood": RowNoiseLikelihood},
         "estimators._posteriors": {
             "ExactPosterior": _upgraded(CholeskyPosterior, _exact_posterior),
             "MatrixFreePosterior": _upgraded(IterativePosterior, _matrix_free_posterior),
@@ -73,7 +77,7 @@ def _exact_posterior(old: _Old) -> _Attributes:
 
 def _sparse_posterior(old: _Old) -> _Attributes:
     roots = {"_inducing_root": old._inducing_root, "_precision_root": old._precision_root}
-    return {"_weights": old.weights, "_left_out": old.left_out, **roots}
+    return {"_weights": old.weights, **roots}
 
 
 def _operator(old: _Old) -> _Attributes:

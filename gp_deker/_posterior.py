@@ -33,7 +33,10 @@ class Prediction(NamedTuple):
 
 
 class LeftOut(NamedTuple):
-    """For some training rows, the error and the variance of predicting each one's target from all the others."""
+    """For some training rows, the error and the variance of predicting each one's target from all the others.
+
+    A row may take a *group* of others with it. The error is then the shift that suits the whole group best.
+    """
 
     rows: Tensor
     error: Tensor
@@ -85,10 +88,6 @@ class Posterior(ABC):
         """The mean is the cross covariance times these."""
 
     @abstractmethod
-    def left_out(self, options: SolverOptions) -> LeftOut:
-        """For a GP without batch dimensions."""
-
-    @abstractmethod
     def _explain(self, columns: Tensor, options: SolverOptions) -> Explained:
         """From the ``... x centres x m`` covariance with some test rows."""
 
@@ -106,9 +105,12 @@ class CholeskyPosterior(Posterior):
     def weights(self, options: SolverOptions) -> Tensor:
         return self._weights
 
-    def left_out(self, options: SolverOptions) -> LeftOut:
-        rows = torch.arange(len(self._weights), device=self._weights.device)
-        return _left_out(rows, self._weights, torch.cholesky_inverse(self._factor).diagonal())
+    def left_out(self, groups: Tensor) -> LeftOut:
+        """:param groups: Sparse and n x n: how much each other row belongs to a row's group. There are no batches."""
+        inverse, rows = torch.cholesky_inverse(self._factor), torch.arange(len(groups), device=groups.device)
+        parts = (groups.index_select(0, rows[each]) for each in chunks(len(rows), len(rows)))
+        precisions = [torch.linalg.vecdot(part.to_dense(), part @ inverse) for part in parts]
+        return _left_out(rows, groups @ self._weights, torch.cat(precisions))
 
     def _explain(self, columns: Tensor, options: SolverOptions) -> Explained:
         whitened = self._with_factor(
@@ -149,15 +151,15 @@ class IterativePosterior(Posterior):
             self._weights = solved.solution.squeeze(-1)
         return solved.solution.squeeze(-1)
 
-    def left_out(self, options: SolverOptions) -> LeftOut:
+    def left_out(self, groups: Tensor, options: SolverOptions) -> LeftOut:
         size, noise = self._covariance.size(-1), diagonal(self._covariance.linear_ops[1])
         rows = torch.randperm(size, generator=torch.Generator().manual_seed(0), device="cpu")[:_SAMPLED_ROWS]
         rows, inverse_diagonal = rows.to(noise.device), []
         for chunk in (rows[each] for each in chunks(len(rows), size)):
             # Scaled to the noise, a unit vector needs the accuracy that a kernel column does.
-            units = torch.nn.functional.one_hot(chunk, size).mT * noise[chunk]
+            units = groups.index_select(0, chunk).to_dense().mT * noise[chunk]
             inverse_diagonal.append(torch.linalg.vecdot(*self._explain(units, options), dim=0) / noise[chunk].square())
-        return _left_out(rows, self.weights(options), torch.cat(inverse_diagonal))
+        return _left_out(rows, groups @ self.weights(options), torch.cat(inverse_diagonal))
 
     def _explain(self, columns: Tensor, options: SolverOptions) -> Explained:
         solved = self._solver_for(options).solve_kernel_columns(columns)
@@ -180,9 +182,10 @@ class InducingPosterior(Posterior):
     That is what GPyTorch's ``InducingPointKernel`` predicts with.
 
     :param inducing: How many of the training rows to draw, by pivoted Cholesky.
+    :param groups: Those of :meth:`CholeskyPosterior.left_out`.
     """
 
-    def __init__(self, covariance: LinearOperator, residual: Tensor, inducing: int) -> None:
+    def __init__(self, covariance: LinearOperator, residual: Tensor, inducing: int, groups: Tensor) -> None:
         signal, noise = covariance.linear_ops
         #: The positions of the inducing rows among the training rows.
         factor, leftover, self.pivots = pivoted_cholesky(signal, min(inducing, len(residual)))
@@ -196,18 +199,18 @@ class InducingPosterior(Posterior):
         self._weights = torch.linalg.solve_triangular(self._inducing_root.mT, coefficients, upper=True).squeeze(-1)
 
         # The n x m factor is too large to keep, so what leaving out needs from it is taken now.
-        parts = (factor[rows].mT for rows in chunks(*factor.shape))
-        roots = (torch.linalg.solve_triangular(self._precision_root, part, upper=False) for part in parts)
-        leverage = torch.cat([root.square().sum(0) for root in roots])
+        rows, precisions = torch.arange(len(residual), device=residual.device), []
+        for each in chunks(*factor.shape):
+            part = groups.index_select(0, rows[each]) * deviation.reciprocal()
+            whitened = torch.linalg.solve_triangular(self._precision_root, (part @ factor).mT, upper=False)
+            without_signal = (part * part).sum(-1).to_dense()
+            least = torch.finfo(factor.dtype).eps * without_signal
+            precisions.append((without_signal - whitened.square().sum(0)).clamp_min(least))
         solved = (residual - factor @ coefficients.squeeze(-1)) / deviation
-        inverse_diagonal = (1 - leverage).clamp_min(torch.finfo(factor.dtype).eps) / deviation.square()
-        self._left_out = _left_out(torch.arange(len(residual), device=residual.device), solved, inverse_diagonal)
+        self.left_out = _left_out(rows, groups @ solved, torch.cat(precisions))
 
     def weights(self, options: SolverOptions) -> Tensor:
         return self._weights
-
-    def left_out(self, options: SolverOptions) -> LeftOut:
-        return self._left_out
 
     def _explain(self, columns: Tensor, options: SolverOptions) -> Explained:
         features = torch.linalg.solve_triangular(self._inducing_root, columns, upper=False)

@@ -1,12 +1,12 @@
-"""Scores of Gaussian predictions, point by point.
+"""Scores of predictions, point by point.
 
 Each takes the targets and either a GPyTorch distribution, noise included, or the ``(mean, std)`` that
 ``predict(X, return_std=True)`` returns. It averages over the points and keeps any batch dimensions. The result is a
-tensor for a distribution, and otherwise a float or an array.
+tensor for a distribution, and otherwise a float or an array. With ``quantiles=``, :func:`crps` and :func:`coverage`
+take what ``predict_quantiles`` returns for those.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from gpytorch.metrics import mean_standardized_log_loss
 from linear_operator.operators import DiagLinearOperator
 from numpy.typing import ArrayLike
+from scipy.interpolate import make_interp_spline
 from scipy.stats import norm
 from torch import Tensor
 
@@ -23,7 +24,7 @@ from ._models import check_targets
 
 __all__ = ["coverage", "crps", "log_likelihood"]
 
-Prediction: TypeAlias = MultivariateNormal | tuple[ArrayLike, ArrayLike]
+Prediction: TypeAlias = MultivariateNormal | tuple[ArrayLike, ArrayLike] | ArrayLike
 
 
 def log_likelihood(prediction: Prediction, y: ArrayLike | Tensor) -> Any:
@@ -34,16 +35,28 @@ def log_likelihood(prediction: Prediction, y: ArrayLike | Tensor) -> Any:
     return _like(prediction, -mean_standardized_log_loss(unit, (targets - mean) / std) - std.log().mean(-1))
 
 
-def crps(prediction: Prediction, y: ArrayLike | Tensor) -> Any:
-    """The mean continuous ranked probability score, in the targets' units. Lower is better."""
+def crps(prediction: Prediction, y: ArrayLike | Tensor, *, quantiles: ArrayLike | None = None) -> Any:
+    """The mean continuous ranked probability score, in the targets' units. Lower is better.
+
+    From quantiles it is twice their pinball loss, where each stands for the probabilities that are nearest to it.
+    """
+    if quantiles is not None:
+        levels, values, observed = _read_quantiles(prediction, y, quantiles)
+        shares = np.diff(np.concatenate([[0], (levels[1:] + levels[:-1]) / 2, [1]]))
+        errors = observed[..., None] - values
+        return (2 * errors * (levels - (errors < 0)) @ shares).mean(0)
     mean, std, targets = _read(prediction, y)
     z = (targets - mean) / std
     scores = z * torch.erf(z / math.sqrt(2)) + (math.sqrt(2) * torch.exp(-z.square() / 2) - 1) / math.sqrt(math.pi)
     return _like(prediction, (std * scores).mean(-1))
 
 
-def coverage(prediction: Prediction, y: ArrayLike | Tensor, level: float | Sequence[float] = 0.95) -> Any:
+def coverage(
+    prediction: Prediction, y: ArrayLike | Tensor, level: ArrayLike = 0.95, *, quantiles: ArrayLike | None = None
+) -> Any:
     """The fraction of targets inside each level's central interval. Several levels become the first dimension."""
+    if quantiles is not None:
+        return _coverage_of_quantiles(*_read_quantiles(prediction, y, quantiles), _half_width(level))
     # GPyTorch's `quantile_coverage_error` drops the sign, which tells too wide from too narrow.
     mean, std, targets = _read(prediction, y)
     distance = ((targets - mean) / std).abs()
@@ -52,7 +65,40 @@ def coverage(prediction: Prediction, y: ArrayLike | Tensor, level: float | Seque
     return _like(prediction, inside.to(distance.dtype).mean(-1))
 
 
-def _half_width(level: float | Sequence[float]) -> Any:
+def _coverage_of_quantiles(levels: Any, values: Any, observed: Any, reach: Any) -> Any:
+    known = norm.ppf(levels)
+    if np.max(reach) > min(-known[0], known[-1]) + 1e-9:
+        raise ValueError(
+            f"The interval needs the quantiles {norm.cdf(-np.max(reach)):g} and {norm.cdf(np.max(reach)):g}, but those "
+            f"given run from {levels[0]:g} to {levels[-1]:g}. Predict those too, or lower the level."
+        )
+    # Between the given ones, quantiles are taken to run as a Gaussian's do.
+    quantile = make_interp_spline(known, np.moveaxis(values, -1, 0), k=1)
+    return ((quantile(-reach) <= observed) & (observed <= quantile(reach))).mean(np.ndim(reach))
+
+
+def _check_quantiles(quantiles: ArrayLike) -> Any:
+    levels = np.asarray(quantiles, dtype=np.float64)
+    if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+        raise ValueError(f"quantiles must be a list of numbers between 0 and 1; got {quantiles}. For 5%, pass 0.05.")
+    return levels
+
+
+def _read_quantiles(prediction: Any, y: Any, quantiles: ArrayLike) -> tuple[Any, Any, Any]:
+    """The probabilities in rising order, the predictions for them along the last axis, and the targets."""
+    levels, values, targets = np.atleast_1d(_check_quantiles(quantiles)), _tensor(prediction), _tensor(y)
+    if not targets.dim() or not targets.numel() or values.shape != (*targets.shape, len(levels)):
+        raise ValueError(
+            f"prediction has shape {tuple(values.shape)}, for y of shape {tuple(targets.shape)} and {len(levels)} "
+            "quantiles. Pass a row of quantiles for each target."
+        )
+    check_finite("y", targets)
+    check_finite("prediction", values)
+    levels, order = np.unique(levels, return_index=True)
+    return levels, values.numpy(force=True)[..., order], targets.numpy(force=True)
+
+
+def _half_width(level: ArrayLike) -> Any:
     levels = np.asarray(level, dtype=np.float64)
     if not ((levels > 0) & (levels < 1)).all():
         raise ValueError(f"level must lie between 0 and 1; got level={level}. For 95%, pass 0.95.")
@@ -70,7 +116,7 @@ def _read(prediction: Prediction, y: ArrayLike | Tensor) -> tuple[Tensor, Tensor
     else:
         raise TypeError(
             f"prediction must be a MultivariateNormal or (mean, std); got a {type(prediction).__name__}. Use "
-            "predict(X, return_std=True)."
+            "predict(X, return_std=True), or say which quantiles these are with quantiles=."
         )
     targets = _tensor(y).to(mean)
     if mean.shape != std.shape or not mean.dim() or not mean.numel():

@@ -1,6 +1,7 @@
 """A model's parameters as one vector in which an optimiser's steps do not depend on the data's units."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,8 @@ class _Coordinate:
     parameter: torch.nn.Parameter
     constraint: Interval | None
     unit: float
+    #: Entries along the last dimension with the same number, from 0 on, are one coordinate.
+    ties: Tensor | None
 
     @property
     def logarithmic(self) -> bool:
@@ -28,9 +31,19 @@ class _Coordinate:
 
     def read(self) -> Tensor:
         raw = self.parameter.detach().double()
-        return self.constraint.transform(raw).log() if self.constraint and self.logarithmic else raw / self.unit
+        return self.free(
+            self.constraint.transform(raw).log() if self.constraint and self.logarithmic else raw / self.unit
+        )
+
+    def free(self, values: Tensor) -> Tensor:
+        """The largest of each set of tied values."""
+        if self.ties is None:
+            return values
+        result = values.new_empty(*values.shape[:-1], int(self.ties.max()) + 1)
+        return result.scatter_reduce(-1, self.ties.expand_as(values), values, "amax", include_self=False)
 
     def raw(self, position: Tensor) -> Tensor:
+        position = position if self.ties is None else position[..., self.ties]
         if self.constraint and self.logarithmic:
             return self.constraint.inverse_transform(position.exp())
         return position * self.unit
@@ -51,15 +64,16 @@ class _Coordinate:
 class Coordinates:
     """All of a model's parameters that require a gradient."""
 
-    def __init__(self, model: ExactGP, target_scale: float) -> None:
+    def __init__(self, model: ExactGP, target_scale: float, ties: Mapping[Tensor, Tensor]) -> None:
         of_means = {each for module in model.modules() if isinstance(module, Mean) for each in module.parameters()}
         self._parts = [
-            _Coordinate(parameter, constraint, target_scale if parameter in of_means else 1.0)
+            _Coordinate(parameter, constraint, target_scale if parameter in of_means else 1.0, ties.get(parameter))
             for _, parameter, constraint in model.named_parameters_and_constraints()
             if parameter.requires_grad
         ]
         self.parameters = [part.parameter for part in self._parts]
-        bounds = [part.bounds() for part in self._parts]
+        bounds = [[part.free(side) for side in part.bounds()] for part in self._parts]
+        self._like = [lower for lower, _ in bounds]
         self.lower, self.upper = (_flatten([pair[side] for pair in bounds]) for side in (0, 1))
 
     def read(self) -> Vector:
@@ -79,8 +93,8 @@ class Coordinates:
         return _flatten(list(torch.autograd.grad(raws, pieces, [each.double() for each in of_raws])))
 
     def _split(self, position: Vector) -> list[Tensor]:
-        pieces = torch.tensor(position, device="cpu").split([each.numel() for each in self.parameters])
-        return [piece.view(each.shape).to(each.device) for piece, each in zip(pieces, self.parameters, strict=True)]
+        pieces = torch.tensor(position, device="cpu").split([each.numel() for each in self._like])
+        return [piece.view(each.shape).to(each.device) for piece, each in zip(pieces, self._like, strict=True)]
 
 
 def _flatten(tensors: list[Tensor]) -> Vector:

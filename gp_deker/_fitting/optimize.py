@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NotPSDError
 from scipy.optimize import Bounds
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._dependencies.threads import single_threaded_scipy
@@ -22,14 +23,19 @@ from .stochastic import LogDensity
 
 
 class Optimizer:
-    """Maximises the evidence of a model in training mode."""
+    """Maximises the evidence of a model in training mode.
 
-    def __init__(self, model: ExactGP, max_iter: int, progress: bool) -> None:
+    :param ties: For some parameters, a number for each entry. Entries with the same number are kept equal.
+    """
+
+    def __init__(
+        self, model: ExactGP, max_iter: int, progress: bool, ties: Mapping[Tensor, Tensor] | None = None
+    ) -> None:
         self._model, self._max_iter, self._progress = model, max_iter, progress
         self._points = model.train_targets.numel()
         scale = math.sqrt(target_variance(model.train_targets.double().flatten()))
         self._log_scale = math.log(scale)
-        self._coordinates, self.density = Coordinates(model, scale), LogDensity()
+        self._coordinates, self.density = Coordinates(model, scale, ties or {}), LogDensity()
         self._originals = [parameter.detach().clone() for parameter in self._coordinates.parameters]
         self._failure: Exception | str = "Its gradient is not finite."
 

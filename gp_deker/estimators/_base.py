@@ -21,6 +21,12 @@ class SavedEstimator(BaseEstimator):
         if (saved := state.pop("_format")) > self._FORMAT:
             raise RuntimeError(f"This {self._NOUN} has format {saved}, from a newer gp_deker. Upgrade to load it.")
         super().__setstate__(state)
+        if saved < self._FORMAT:
+            self._upgrade()
+
+    def _upgrade(self) -> None:
+        """Turn the attributes of an earlier format into today's."""
+        raise NotImplementedError
 
 
 @contextlib.contextmanager
@@ -32,6 +38,21 @@ def keeping_earlier_fit(estimator: BaseEstimator) -> Iterator[None]:
     except BaseException:
         estimator.__dict__ = before
         raise
+
+
+def forget_fit(estimator: BaseEstimator) -> None:
+    """An earlier fit may have left attributes that the next does not set."""
+    for name in (
+        "estimators_",
+        "_ensemble",
+        "_column_names",
+        "relevances_",
+        "weights_",
+        "route_",
+        "y_mean_",
+        "y_scale_",
+    ):
+        vars(estimator).pop(name, None)
 
 
 def check_device(device: str | torch.device) -> torch.device:

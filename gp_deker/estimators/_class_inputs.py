@@ -3,25 +3,42 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 from gpytorch.kernels import Kernel
 from sklearn.base import BaseEstimator
 
 from ..kernels import EmpiricalNTKernel
 from ..kernels._module import ModuleKernel
+from ._cells import as_numbers
 from ._images import ChannelStandardizer, ImageWhitener, Layout, are_images, read_images
-from ._table import Array, Standardizer, is_wide, read_features
+from ._table import Array, Column, read_table
+
+#: Images, or a table's columns.
+Inputs: TypeAlias = Array | list[Column]
 
 
-def read_inputs(estimator: BaseEstimator, inputs: Any, *, reset: bool) -> Array:
+def read_inputs(estimator: BaseEstimator, inputs: Any, *, reset: bool) -> Inputs:
     if not are_images(inputs):
-        return read_features(estimator, inputs, reset=reset)
+        return read_table(estimator, inputs, reset=reset)
     images = read_images(inputs)
     if reset:
         vars(estimator).pop("feature_names_in_", None)
         estimator.n_features_in_ = math.prod(images.shape[1:])
     return images
+
+
+def as_array(inputs: Inputs) -> Array:
+    """A table's cells as they are, for a kernel that takes them as pixels or as a network's inputs."""
+    if not isinstance(inputs, list):
+        return inputs
+    return read_images(np.column_stack([as_numbers(column, "number") for column in inputs]))
+
+
+def takes_columns(kernel: Kernel) -> bool:
+    """Whether a table is encoded and standardised for it."""
+    return not (is_convolutional(kernel) or any(isinstance(part, EmpiricalNTKernel) for part in kernel.modules()))
 
 
 def is_convolutional(kernel: Kernel) -> bool:
@@ -48,15 +65,12 @@ class Preparation:
             if isinstance(part, EmpiricalNTKernel):
                 # A network has to get its inputs as they were when it was trained.
                 return cls(Layout.of(given, part.input_shape or (math.prod(given),)), None)
-            if isinstance(part, ModuleKernel) and part.active_dims is None and (x.ndim > 2 or is_convolutional(part)):
+            if isinstance(part, ModuleKernel) and part.active_dims is None:
                 layout = Layout.of(given, part.input_shape)
                 axis = 1 + part._description.channel_axis if len(layout.shape) > 1 else None
                 return cls(layout, ChannelStandardizer.of(layout.for_torch(x), axis))
-        if x.ndim > 2 or is_convolutional(kernel):
-            return cls(Layout(given, given), ChannelStandardizer.of(x, None))
-        # Around their mean the rows sum to zero. In a wide table each label would then follow from the others.
-        return cls(Layout(given, given), Standardizer.of(x, by_median=is_wide(*x.shape)))
+        return cls(Layout(given, given), ChannelStandardizer.of(x, None))
 
-    def __call__(self, x: Array) -> Array:
-        x = self.layout.for_torch(x)
+    def __call__(self, inputs: Inputs) -> Array:
+        x = self.layout.for_torch(as_array(inputs))
         return (x if self.scaling is None else self.scaling(x)).reshape(len(x), -1)

@@ -1,6 +1,5 @@
 """Calibrated classification of a table's rows, or of images."""
 
-import math
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -9,6 +8,7 @@ import torch
 from gpytorch.kernels import Kernel, ScaleKernel
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, check_random_state, column_or_1d
 from torch import Tensor
@@ -23,10 +23,11 @@ from .._memory import require_memory
 from .._progress import allowing_bars
 from ..kernels import NTKernel
 from ._architectures import ARCHITECTURES, default_architecture, kernel_named
-from ._base import SavedEstimator, check_device, keeping_earlier_fit
-from ._class_inputs import Preparation, is_convolutional, read_inputs
-from ._kernels import KernelLike, build_kernels
-from ._member import fit_hyperparameters
+from ._base import SavedEstimator, check_device, forget_fit, keeping_earlier_fit
+from ._class_inputs import Inputs, Preparation, as_array, is_convolutional, read_inputs, takes_columns
+from ._encoding import Encoding
+from ._kernels import KernelLike, build_kernels, go_by_position
+from ._member import Search
 from ._model import OneHotGP
 from ._one_hot import OneHotRegression, one_hot
 from ._routes import check_subset, set_matrix_free
@@ -89,9 +90,10 @@ class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Fit to labels of any one type. If that fails, an earlier fit is kept."""
         with keeping_earlier_fit(self), torch.inference_mode(False), choosing_by_size(), allowing_bars(self.progress):
-            x = read_inputs(self, X, reset=True)
-            self.classes_, labels = _read_labels(y, x)
-            self._fit(x, torch.tensor(labels, device=check_device(self.device)))
+            forget_fit(self)
+            inputs = read_inputs(self, X, reset=True)
+            self.classes_, labels = _read_labels(y, inputs[0].cells if isinstance(inputs, list) else inputs)
+            self._fit(inputs, torch.tensor(labels, device=check_device(self.device)))
         return self
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
@@ -106,55 +108,74 @@ class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
     @torch.no_grad()
     def predict_log_proba(self, X: ArrayLike) -> Array:
         check_is_fitted(self)
-        rows, parts = self._rows.new_tensor(self._preparation(read_inputs(self, X, reset=False))), []
+        rows, parts = self._rows.new_tensor(self._prepare(read_inputs(self, X, reset=False))), []
         with choosing_by_size(), allowing_bars(self.progress), full_precision(rows.device):
             for chunk in rows.split(_ROWS_IN_A_CHUNK):
                 prior_variance = diagonal(lazy_matrix(self.kernel_, chunk, chunk))
                 parts.append(self._regression.log_probabilities(self._matrix(chunk), prior_variance))
         return np.concatenate(parts)
 
-    def _fit(self, x: Array, labels: Tensor) -> None:
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _fit(self, inputs: Inputs, labels: Tensor) -> None:
         if not isinstance(self.fit_kernel, bool | np.bool_) and self.fit_kernel != "auto":
             raise ValueError(f"Unknown fit_kernel={self.fit_kernel!r}. Choose from True, False or 'auto'.")
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
-        require_memory(40 * len(x) ** 2, labels.device, f"Classifying with {len(x)} rows", "Fit on a sample of them.")
-        kernel, self._preparation = self._choose_kernel(x, min(subset_size, len(x)))
+        rows = len(labels)
+        require_memory(40 * rows**2, labels.device, f"Classifying with {rows} rows", "Fit on a sample of them.")
+        kernel, self._preparation = self._choose_kernel(inputs, min(subset_size, rows) // _LABELS_FOR_A_NUMBER)
         is_fitted = not is_convolutional(kernel) if self.fit_kernel == "auto" else self.fit_kernel
         dtype = kernel.dtype if is_convolutional(kernel) and not is_fitted else torch.float64
         self.kernel_, self.n_iter_ = kernel.to(labels.device, dtype), 0
-        self._rows = torch.tensor(self._preparation(x), dtype=dtype, device=labels.device)
+        self._rows = torch.tensor(self._prepare(inputs), dtype=dtype, device=labels.device)
         set_matrix_free(kernel, False)
         if is_fitted:
-            subset = np.sort(check_random_state(self.random_state).permutation(len(x))[:subset_size])
+            subset = np.sort(check_random_state(self.random_state).permutation(rows)[:subset_size])
             check_subset([kernel], len(subset), labels.device)
             model = OneHotGP(kernel, self._rows[subset], one_hot(labels)[subset].T)
-            self.n_iter_ = fit_hyperparameters(model, max_iter, self.progress, try_own_start=self.kernel is not None)
+            is_table = isinstance(self._preparation, Encoding)
+            sources = self._preparation.sources if is_table else np.arange(self._rows.size(-1))
+            self.n_iter_ = Search(max_iter, self.progress, labels.device, sources, self.kernel is not None).run(model)
         kernel.eval()
         with torch.no_grad(), full_precision(labels.device):
             self._regression = OneHotRegression(self._matrix(self._rows), labels)
         self.left_out_proba_ = np.exp(self._regression.left_out)
 
-    def _choose_kernel(self, x: Array, subset_size: int) -> tuple[Kernel, Preparation]:
-        choice = partial(NTKernel, depth=2) if self.kernel is None and x.ndim == 2 else self.kernel
+    def _choose_kernel(self, inputs: Inputs, rows: int) -> tuple[Kernel, Encoding | Preparation]:
+        is_table = isinstance(inputs, list)
+        choice = partial(NTKernel, depth=2) if self.kernel is None and is_table else self.kernel
         if isinstance(choice, list | tuple):
             raise TypeError("kernel is a list, but all classes share one kernel. Pass one, or their sum.")
         if choice is not None and not isinstance(choice, str):
-            (kernel,) = build_kernels(choice, subset_size // _LABELS_FOR_A_NUMBER, math.prod(x.shape[1:]))
-            return kernel, Preparation.for_kernel(kernel, x)
+            (kernel,) = build_kernels(choice, rows, np.arange(self.n_features_in_))
+            if not (isinstance(inputs, list) and takes_columns(kernel)):
+                return kernel, Preparation.for_kernel(kernel, as_array(inputs))
+            encoding = Encoding.of(inputs, by_position=go_by_position(choice, len(inputs)))
+            return build_kernels(choice, rows, encoding.sources)[0], encoding
         if choice is not None and choice not in ARCHITECTURES:
             raise ValueError(f"Unknown kernel={choice!r}. {list_choices(choice, ARCHITECTURES)}, or a GPyTorch kernel.")
-        if x.ndim == 2:
+        if isinstance(inputs, list):
             raise ValueError(f"kernel={choice!r} needs images. Pass X.reshape(-1, height, width), with any channels.")
-        preparation = Preparation.whitening(x)
+        preparation = Preparation.whitening(inputs)
         shape = preparation.layout.shape
         return ScaleKernel(kernel_named(choice or default_architecture(shape), shape)).float(), preparation
+
+    def _prepare(self, inputs: Inputs) -> Array:
+        if not isinstance(self._preparation, Encoding):
+            return self._preparation(inputs)
+        if not isinstance(inputs, list):
+            raise ValueError(f"X has {inputs.ndim} dimensions, but the classifier was fitted on a table. Pass a table.")
+        return self._preparation(inputs)
 
     def _matrix(self, rows: Tensor) -> Tensor:
         """Between these rows and the training rows."""
         return evaluate(lazy_matrix(self.kernel_, rows, self._rows)).to_dense()
 
 
-def _read_labels(y: Any, x: Array) -> tuple[NDArray[Any], NDArray[np.intp]]:
+def _read_labels(y: Any, x: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """The classes in order, and each row's place among them."""
     with GLOBAL_STATE_LOCK:
         column = column_or_1d(y, warn=True)

@@ -1,80 +1,145 @@
 """Several GPs as one calibrated Gaussian prediction, on standardised data."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from .._posterior import Spread
 from ._kernels import relevances
-from ._member import Latent, Member
+from ._member import Member, Noise
 from ._mixture import mix, stacking_weights
-from ._repeats import MergedRows
+from ._repeats import MergedRows, Repeats
 from ._table import Array
 from ._variance_scale import VarianceScale
 
+# A new row is unfamiliar to a GP if its variance there exceeds that at this share of the left-out rows.
+_FAMILIAR = 0.98
+
+
+class Gaussian(NamedTuple):
+    mean: Array
+    #: The variances or the covariance matrix of the function, if one was asked for.
+    signal: Array | None
+    noise: Array
+
+    def spread(self, include_noise: bool) -> Array:
+        assert self.signal is not None
+        return _plus_diagonal(self.signal, self.noise * include_noise)
+
 
 class Ensemble:
-    """Weighs fitted members and scales their variance, both by their leave-one-out predictions."""
+    """Weighs conditioned members and scales their variance, both by their leave-one-out predictions.
 
-    def __init__(self, members: list[Member], rows: MergedRows, varies: NDArray[np.bool_], calibrate: bool) -> None:
-        self.members, self._rows = members, rows
-        left_out = [member.left_out() for member in members]
-        scored = left_out[0].rows.numpy()
-        errors = np.array([each.error.numpy() for each in left_out])
-        variances = np.array([each.variance.numpy() for each in left_out])
+    :param is_scored: Which rows' predictions count.
+    :param loudness: The factors on the rows' noise that came from an earlier ensemble's :meth:`loudness`.
+    """
+
+    def __init__(
+        self,
+        members: list[Member],
+        rows: MergedRows,
+        is_scored: NDArray[np.bool_],
+        varies: NDArray[np.bool_],
+        loudness: Array | float = 1.0,
+    ) -> None:
+        self.members, self._rows, left_out = members, rows, members[0].left_out.rows.numpy()
+        kept = is_scored[left_out]
+        self._scored = scored = left_out[kept]
+        errors = np.array([member.left_out.error.numpy()[kept] for member in members])
+        variances = np.array([member.left_out.variance.numpy()[kept] for member in members])
+        noises = np.array([member.left_out_noise[scored] for member in members])
         self.weights = stacking_weights(errors, variances)
         self.relevances = self.weights @ np.array([relevances(member.kernel, varies) for member in members])
+        #: For each member, the largest variance of the function that the weights and the scale have been tried on.
+        self._familiar = np.quantile((variances - noises).clip(0), _FAMILIAR, axis=1)
+
+        # A new row starts from the usual noise, so its factor has to be measured against that.
+        usual = variances + noises * (1 / np.broadcast_to(loudness, len(rows.x))[scored] - 1)
+        error = self.weights @ errors
+        learned = max(member.hyperparameter_count for member in members)
+        self._scale: VarianceScale | None = VarianceScale.of(
+            self._coordinates(rows.x[scored], rows.y[scored] - error),
+            error**2 / mix(self.weights, errors, usual),
+            learned / len(rows.x),
+        )
+
+    def without_calibration(self) -> "Ensemble":
         self._scale = None
-        if calibrate:
-            error = self.weights @ errors
-            learned = max(sum(each.numel() for each in member.kernel.parameters()) for member in members)
-            self._scale = VarianceScale.of(
-                self._coordinates(rows.x[scored], rows.y[scored] - error),
-                error**2 / mix(self.weights, errors, variances),
-                (learned + 2) / len(rows.x),  # with the mean and the noise
-            )
+        return self
 
-    def predict(self, x: Array, spread: Spread, include_noise: bool, t: float | None) -> Latent:
+    def loudness(self) -> Array | None:
+        """How many times as large as usual each training row's noise seems to be, unless it seems even."""
+        if self._scale is None or not self._scale.local_weight:
+            return None
+        factors, others = np.empty(len(self._rows.x)), np.setdiff1d(np.arange(len(self._rows.x)), self._scored)
+        factors[self._scored] = self._scale.left_out()
+        if len(x := self._rows.x[others]):
+            factors[others] = self._scale(self._coordinates(x, self._mean(x)))
+        return factors / factors.mean()
+
+    def predict(self, x: Array, spread: Spread, t: float | None) -> Gaussian:
         """At a time t there is no calibration and no use of repeated rows, since both describe the end of training."""
-        matches = self._rows.matches(x) if t is None else np.full(len(x), -1)
-        parts = [self._with_noise(member, x, matches, spread, include_noise, t) for member in self.members]
-        means = np.array([part.mean for part in parts])
-        mean = self.weights @ means
-        if spread is None:
-            return Latent(mean, None)
-        result = mix(self.weights, means, np.array([part.spread for part in parts]))
-        if self._scale is not None and t is None:
-            factors = self._scale(self._coordinates(x, mean))
-            result *= _outer(np.sqrt(factors), result)
-            # Merging repeats averaged away part of their scatter. The residuals say nothing about that part, so it is
-            # put back at its fitted size.
-            unseen = (
-                self.weights @ [member.noise.scatter for member in self.members] * np.mean(1 - 1 / self._rows.counts)
-            )
-            result[np.diag_indices(len(x), result.ndim)] += (1 - factors) * unseen * include_noise
-        return Latent(mean, result)
+        parts = [member.predict(x, spread, t) for member in self.members]
+        means, spreads = np.array([part.mean for part in parts]), np.array([part.spread for part in parts])
+        signal = mix(self.weights, means, spreads) if spread else None
+        prediction = Gaussian(self.weights @ means, signal, np.full(len(x), sum(self._noise)))
+        if t is not None:
+            return prediction
+        if spread and self._scale is not None:
+            prediction = self._calibrated(prediction, self._scale(self._coordinates(x, prediction.mean)))
+            prediction = self._doubted(prediction, means, np.array([_variances(each) for each in spreads]))
+        return self._with_repeats(prediction, x)
 
-    def _with_noise(
-        self, member: Member, x: Array, matches: NDArray[np.intp], spread: Spread, include_noise: bool, t: float | None
-    ) -> Latent:
-        """A member's prediction with its noise, as described in :mod:`._repeats`.
+    @property
+    def _noise(self) -> Noise:
+        return Noise(*(self.weights @ np.array([member.noise for member in self.members])))
 
-        A new row that equals a training row has that row's shared noise, so it is pulled towards that row's target.
+    def _calibrated(self, prediction: Gaussian, factors: Array) -> Gaussian:
+        # Merging repeats averaged away part of their scatter. The residuals say nothing about that part, so it stays.
+        unseen = self._noise.scatter * np.mean(1 - 1 / self._rows.counts)
+        noise = factors * prediction.noise + (1 - factors) * unseen
+        return Gaussian(prediction.mean, _scaled(prediction.signal, np.sqrt(factors)), noise)
 
-        :param matches: For each new row, the training row that it equals, or -1.
-        """
-        (mean, result), (shared, scatter) = member.predict(x, spread, t), member.noise
-        match_scatter = scatter / self._rows.counts[matches]
-        pull = np.where(matches < 0, 0.0, shared / (shared + match_scatter))
-        if result is not None:
-            result = result * _outer(1 - pull, result)
-            noise = np.where(matches < 0, shared * include_noise, pull * match_scatter) + scatter * include_noise
-            result[np.diag_indices(len(x), result.ndim)] += noise
-        return Latent(mean + pull * (self._rows.y[matches] - mean), result)
+    def _doubted(self, prediction: Gaussian, means: Array, variances: Array) -> Gaussian:
+        """Away from the data nothing says which member is right, so the most doubtful one sets the variance."""
+        least = 0.1 * np.array([sum(member.noise) for member in self.members])
+        novelty = (variances / (self._familiar + least)[:, None] - 1).clip(0, 1).max(0)
+        own = _variances(prediction.spread(include_noise=False)).clip(np.finfo(float).tiny)
+        widest = (variances + (means - prediction.mean) ** 2).max(0)
+        return prediction._replace(signal=_scaled(prediction.signal, np.sqrt(1 + novelty * (widest / own - 1).clip(0))))
+
+    def _with_repeats(self, prediction: Gaussian, x: Array) -> Gaussian:
+        """Where a place was measured several times, those rows tell its scatter and what the kernels miss there."""
+        near = Repeats.find(self._rows, x)
+        if not near.nnz:
+            return prediction
+        residuals, used = np.zeros(len(self._rows.x)), np.unique(near.indices)
+        residuals[used] = self._rows.y[used] - self._mean(self._rows.x[used])
+        repeats = Repeats.of(self._rows, near, residuals, sum(self._noise))
+        shared, of_mean = repeats.trust * self._noise.shared, repeats.blend(sum(self._noise)) / repeats.count
+        pull, signal = shared / (shared + of_mean), prediction.signal
+        if signal is not None:
+            signal = _plus_diagonal(_scaled(signal, 1 - pull), pull * of_mean)
+        return Gaussian(prediction.mean + pull * repeats.residual, signal, repeats.blend(prediction.noise))
+
+    def _mean(self, x: Array) -> Array:
+        return self.weights @ np.array([member.predict(x, None, None).mean for member in self.members])
 
     def _coordinates(self, x: Array, mean: Array) -> Array:
         """Rows are near each other if they agree in the relevant columns and in their prediction."""
         return np.column_stack([x * self.relevances / (np.linalg.norm(self.relevances) or 1.0), mean / 2])
 
 
-def _outer(factors: Array, like: Array) -> Array:
-    return factors**2 if like.ndim == 1 else np.outer(factors, factors)
+def _variances(spread: Array) -> Array:
+    return spread if spread.ndim == 1 else spread.diagonal()
+
+
+def _scaled(spread: Array | None, factors: Array) -> Array:
+    """That of the variables times these factors."""
+    assert spread is not None
+    return spread * (factors**2 if spread.ndim == 1 else np.outer(factors, factors))
+
+
+def _plus_diagonal(spread: Array, variances: Array) -> Array:
+    return spread + (variances if spread.ndim == 1 else np.diag(variances))

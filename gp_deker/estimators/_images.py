@@ -12,7 +12,8 @@ from sklearn.utils.validation import check_array, check_is_fitted
 
 from .._checks import check_number
 from .._dependencies.threads import GLOBAL_STATE_LOCK
-from ._table import Array, Standardizer
+from ._standardizer import Standardizer
+from ._table import Array
 
 # Grey, with or without transparency, or colour.
 _MOST_CHANNELS = 4

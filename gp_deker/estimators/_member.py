@@ -7,20 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gpytorch.kernels import InducingPointKernel, ScaleKernel
+from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 
-from .._dependencies.lazy_kernels import lazy_matrix, unscaled
+from .._dependencies.lazy_kernels import evaluate, lazy_matrix, unscaled
 from .._dependencies.settings import SolverOptions
 from .._fitting.optimize import Optimizer
 from .._fitting.search import Patience
 from .._flow import GradientFlow
 from .._posterior import CholeskyPosterior, InducingPosterior, IterativePosterior, LeftOut, Posterior, Spread
 from ..kernels import NTKernel
-from ._model import TabularGP
-from ._repeats import MergedRows
+from ._kernels import tied_lengthscales
+from ._model import RepeatsLikelihood, RowNoiseLikelihood, TabularGP
+from ._repeats import Groups, MergedRows
 from ._routes import Route, set_matrix_free
+from ._standardizer import is_wide
 from ._table import Array
 
 # A fit can end with its noise at rounding level, and a table should still get its predictions.
@@ -35,74 +38,115 @@ class Latent(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """The variances of the two parts of the noise. Without repeated rows all of it counts as shared."""
+    """The variances of two parts of the noise: what repeats have in common, and what differs among them."""
 
     shared: float
     scatter: float
 
 
-def fit_hyperparameters(model: ExactGP, max_iter: int, progress: bool, *, try_own_start: bool) -> int:
-    """Returns the number of iterations."""
-    optimizer = Optimizer(model.train(), max_iter, progress)
-    # The last nats of the likelihood would take half the time, and do not improve predictions.
-    patience = Patience(window=3, gain=min(model.train_targets.size(-1) / 400, 2.5))
-    iterations = len(optimizer.run(optimizer.starts()[: 1 + try_own_start], patience).history)
-    if iterations >= max_iter:
-        message = (
-            f"The {type(unscaled(model.covar_module).base).__name__} was still improving after {max_iter} iterations."
+class Search(NamedTuple):
+    """How hyperparameters are fitted."""
+
+    max_iter: int
+    progress: bool
+    device: torch.device
+    #: The table's column for each feature. The features of one column share a lengthscale.
+    sources: NDArray[np.intp]
+    #: A user's kernel may start from values that they chose.
+    tries_own_start: bool
+
+    def run(self, model: ExactGP, *, resumes: bool = False) -> int:
+        """Returns the number of iterations."""
+        ties = tied_lengthscales(model.covar_module, self.sources)
+        optimizer = Optimizer(model.train(), self.max_iter, self.progress, ties)
+        # The last nats of the likelihood would take half the time, and do not improve predictions.
+        patience = Patience(window=3, gain=min(model.train_targets.size(-1) / 400, 2.5))
+        starts = optimizer.starts()
+        iterations = len(
+            optimizer.run(starts[-1:] if resumes else starts[: 1 + self.tries_own_start], patience).history
         )
-        warnings.warn(f"{message} Raise max_iter.", ConvergenceWarning, stacklevel=5)
-    return iterations
+        if iterations >= self.max_iter:
+            name = type(unscaled(model.covar_module).base).__name__
+            message = f"The {name} was still improving after {self.max_iter} iterations. Raise max_iter."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return iterations
 
 
 class Member:
-    """A GP whose hyperparameters are fitted on ``subset`` of the rows, and that is then conditioned on all."""
+    """A GP whose hyperparameters are fitted on some rows, and that is then conditioned on all."""
 
+    model: TabularGP
+    #: That of a typical new row.
+    noise: Noise
+    #: On the CPU.
+    left_out: LeftOut
+    #: The part of each row's left-out variance that is noise.
+    left_out_noise: Array
+    hyperparameter_count: int
     _posterior: Posterior
+    # That of a measurement of weight 1.
+    _unit_noise: Noise | None = None
 
-    def __init__(self, kernel: ScaleKernel, rows: MergedRows, device: torch.device) -> None:
-        self.kernel, self._rows, self._device = kernel, rows, device
-        self.model = TabularGP(kernel, rows, device)
+    def __init__(self, kernel: ScaleKernel, device: torch.device) -> None:
+        self.kernel, self._mean, self._device = kernel.to(device, torch.float64), ConstantMean(), device
 
-    def fit(self, subset: NDArray[np.intp], max_iter: int, progress: bool, *, try_own_start: bool) -> int:
-        """Returns the number of iterations."""
+    def fit(self, rows: MergedRows, search: Search) -> int:
+        """Returns the number of iterations. A second fit starts where the first ended."""
+        # An earlier factorisation would take memory for nothing.
+        vars(self).pop("_posterior", None)
         set_matrix_free(self.kernel, False)
-        model = TabularGP(self.kernel, self._rows.select(subset), self._device)
-        iterations = fit_hyperparameters(model, max_iter, progress, try_own_start=try_own_start)
-        self.model.load_state_dict(model.state_dict())
-        self.model.eval()
+        x, y = self._tensors(rows)
+        likelihood = RepeatsLikelihood(rows, x).to(x)
+        if self._unit_noise is not None:
+            likelihood.start_from(*self._unit_noise)
+        # In a wide table one more free parameter can fit the last residual exactly, which sends the noise to zero.
+        self._mean.requires_grad_(not is_wide(len(x), len(set(search.sources))))
+        iterations = search.run(TabularGP(self._mean, self.kernel, x, y, likelihood), resumes=bool(self._unit_noise))
+        tied = sum(len(ties) - int(ties.max()) - 1 for ties in tied_lengthscales(self.kernel, search.sources).values())
+        # With the mean and the noise.
+        self.hyperparameter_count = sum(each.numel() for each in self.kernel.parameters()) - tied + 2
+        self._unit_noise = Noise((likelihood.noise - likelihood.scatter).item(), likelihood.scatter.item())
         return iterations
 
-    @torch.no_grad()
-    def condition(self, route: Route, inducing: int) -> None:
-        set_matrix_free(self.kernel, True if route == "matrix_free" else None)
-        (x,), model, (shared, scatter) = self.model.train_inputs, self.model, self.noise
-        noise = torch.tensor(shared + scatter / self._rows.counts, device=self._device)
-        covariance = lazy_matrix(self.kernel, x, x).add_diagonal(noise)
-        residual = model.train_targets - model.mean_module.constant
-        if route == "exact":
-            self._posterior = CholeskyPosterior(covariance, residual, JITTER_TRIES)
-        elif route == "matrix_free":
-            self._posterior = IterativePosterior(covariance, residual)
-        else:
-            self._posterior = sparse = InducingPosterior(covariance, residual, inducing)
-            model.covar_module = InducingPointKernel(self.kernel, x[sparse.pivots], model.likelihood).eval()
-
     @property
-    def noise(self) -> Noise:
-        likelihood = self.model.likelihood
-        return Noise(likelihood.noise.item(), likelihood.scatter.item() if self._rows.measures_scatter else 0.0)
+    def noise_correlation(self) -> float:
+        """Between repeats."""
+        assert self._unit_noise is not None
+        return self._unit_noise.shared / sum(self._unit_noise)
+
+    def covariance(self, rows: MergedRows) -> torch.Tensor:
+        """That of these rows' targets."""
+        x, _ = self._tensors(rows)
+        return evaluate(lazy_matrix(self.kernel, x, x)).to_dense() + x.new_tensor(self._row_noise(rows)).diag()
+
+    @torch.no_grad()
+    def condition(self, rows: MergedRows, groups: Groups, route: Route, inducing: int) -> None:
+        assert self._unit_noise is not None
+        set_matrix_free(self.kernel, True if route == "matrix_free" else None)
+        (x, y), (shared, scatter) = self._tensors(rows), self._unit_noise
+        self.noise = Noise(shared / groups.weight, scatter / groups.measurement_weight + np.median(rows.known))
+        noise = x.new_tensor(self._row_noise(rows))
+        self.model = TabularGP(self._mean, self.kernel, x, y, RowNoiseLikelihood(x, noise, sum(self.noise))).eval()
+        covariance, residual = lazy_matrix(self.kernel, x, x).add_diagonal(noise), y - self._mean.constant
+        members = groups.members.to(self._device)
+        if route == "exact":
+            self._posterior = exact = CholeskyPosterior(covariance, residual, JITTER_TRIES)
+            left_out = exact.left_out(members)
+        elif route == "matrix_free":
+            self._posterior = iterative = IterativePosterior(covariance, residual)
+            left_out = iterative.left_out(members, SolverOptions.from_settings())
+        else:
+            self._posterior = sparse = InducingPosterior(covariance, residual, inducing, members)
+            self.model.covar_module = InducingPointKernel(self.kernel, x[sparse.pivots], self.model.likelihood).eval()
+            left_out = sparse.left_out
+        self.left_out = LeftOut(*(each.cpu() for each in left_out))
+        self.left_out_noise = (members.square() @ noise.reciprocal()).reciprocal().cpu().numpy()
 
     @property
     def centers(self) -> torch.Tensor:
         """The rows that a test row is compared with."""
         kernel = self.model.covar_module
         return kernel.inducing_points if isinstance(kernel, InducingPointKernel) else self.model.train_inputs[0]
-
-    @torch.no_grad()
-    def left_out(self) -> LeftOut:
-        """On the CPU."""
-        return LeftOut(*(each.cpu() for each in self._posterior.left_out(SolverOptions.from_settings())))
 
     @torch.no_grad()
     def predict(self, rows: Array, spread: Spread, t: float | None) -> Latent:
@@ -118,6 +162,13 @@ class Member:
             mean, lazy = latent.mean, latent.lazy_covariance_matrix
             result = lazy.diagonal() if spread == "variance" else lazy.to_dense() if spread else None
         return Latent(mean.cpu().numpy(), None if result is None else result.cpu().numpy())
+
+    def _row_noise(self, rows: MergedRows) -> Array:
+        assert self._unit_noise is not None
+        return sum(self._unit_noise) * rows.loudness / rows.weights + rows.known
+
+    def _tensors(self, rows: MergedRows) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.tensor(rows.x, device=self._device), torch.tensor(rows.y, device=self._device)
 
     @cached_property
     def _flow(self) -> GradientFlow:

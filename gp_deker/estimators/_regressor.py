@@ -1,39 +1,51 @@
 """Calibrated regression on a table."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gpytorch.models import ExactGP
 from numpy.typing import ArrayLike
-from sklearn.base import RegressorMixin
+from scipy.stats import norm
+from sklearn.base import RegressorMixin, clone
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, check_random_state
-from tqdm.auto import tqdm
 
+from .._autograd import full_precision
 from .._checks import check_count, check_number
 from .._engine.policy import choosing_by_size
 from .._memory import require_memory
 from .._posterior import Spread
 from .._progress import allowing_bars
-from ..metrics import _half_width
-from ._base import SavedEstimator, check_device, keeping_earlier_fit
-from ._ensemble import Ensemble
-from ._kernels import KernelLike, build_kernels
-from ._member import Member
-from ._repeats import MergedRows
+from ..metrics import _check_quantiles, _half_width
+from ._base import SavedEstimator, check_device, forget_fit, keeping_earlier_fit
+from ._encoding import Encoding
+from ._ensemble import Gaussian
+from ._kernels import KernelLike, build_kernels, go_by_position
+from ._member import Search
+from ._repeats import Measurements, MergedRows
 from ._routes import Route, check_matrix_free, check_subset, choose_route
-from ._table import Array, Standardizer, is_wide, read_features, read_targets
+from ._standardizer import Standardizer
+from ._table import Array, Column, read_amounts, read_numbers, read_table, split_targets
+from ._training import train
+from ._transform_choice import TransformName, choose_transform
+from ._upgrade import upgrade_regressor
+
+# Enough rows to tell one power of the target from the next.
+_ROWS_FOR_A_TRANSFORM = 500
 
 
 class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
     """Gaussian process regression with infinite-width kernels, calibrated by leave-one-out residuals.
 
-    It standardises the data, fits each kernel by marginal likelihood in float64, and predicts with the mean and
-    covariance of their weighted mixture.
+    It encodes and standardises a table, fits each kernel by marginal likelihood in float64, and predicts with the
+    mean and covariance of their weighted mixture.
 
     :param kernel: A GPyTorch kernel, a class or function that makes one from ``ard_num_dims``, or a list of those.
         They see standardised columns, and are copied. By default an NNGP, an NTK and a DEKER.
+    :param target_transform: ``"log"``, ``"log1p"``, ``"sqrt"``, ``"box-cox"`` with a fitted power, or ``"auto"``,
+        which takes any target and transforms it if that pays. Predictions stay in the target's units.
     :param calibrate: Whether to scale each variance by the leave-one-out residuals of nearby rows.
     :param route: ``"exact"`` (Cholesky), ``"matrix_free"``, ``"sparse"``, or ``"auto"`` to go by size.
     :param subset_size: Hyperparameters are fitted on at most this many rows. Predictions use all.
@@ -47,7 +59,9 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
     :ivar weights_: Each kernel's weight.
     :ivar models_: Each kernel's ``ExactGP``, on standardised data.
     :ivar relevances_: Each column's fraction of the inverse lengthscales, by name.
+    :ivar target_power_: The power of the target that the GPs model: 1 if it is as given, and 0 for its logarithm.
     :ivar n_iter_: The most iterations that a kernel took.
+    :ivar estimators_: With several targets, a regressor for each. They have the other attributes.
 
     Example::
 
@@ -55,12 +69,13 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         mean, std = regressor.predict(X_new, return_std=True)
     """
 
-    _FORMAT, _NOUN = 2, "regressor"
+    _FORMAT, _NOUN = 3, "regressor"
 
     def __init__(
         self,
         kernel: KernelLike | Sequence[KernelLike] | None = None,
         *,
+        target_transform: TransformName | None = None,
         calibrate: bool = True,
         route: Route = "auto",
         subset_size: int = 2000,
@@ -71,6 +86,7 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.kernel = kernel
+        self.target_transform = target_transform
         self.calibrate = calibrate
         self.route = route
         self.subset_size = subset_size
@@ -80,11 +96,40 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         self.progress = progress
         self.random_state = random_state
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fit to an array or a DataFrame of numbers and booleans. If that fails, an earlier fit is kept."""
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        noise_variance: ArrayLike | None = None,
+    ) -> Self:
+        """Fit to an array or a DataFrame, and to one column of targets or several. A failure keeps an earlier fit.
+
+        :param sample_weight: A row of weight w has 1/w of the noise variance, and counts as w copies of it would.
+        :param noise_variance: Each target's known noise, in its squared units. Further noise is still learned.
+        """
         with keeping_earlier_fit(self), torch.inference_mode(False), choosing_by_size(), allowing_bars(self.progress):
-            x = read_features(self, X, reset=True)
-            self._fit(x, read_targets(y, x))
+            forget_fit(self)
+            columns, targets = read_table(self, X, reset=True), split_targets(y)
+            if len(targets) > 1:
+                noises = (
+                    split_targets(noise_variance) if np.ndim(noise_variance) > 1 else [noise_variance] * len(targets)
+                )
+                if len(noises) != len(targets):
+                    raise ValueError(f"noise_variance has {len(noises)} columns. Pass one, or one for each target.")
+                pairs = zip(targets, noises, strict=True)
+                self.estimators_ = [clone(self).fit(X, target, sample_weight, noise) for target, noise in pairs]
+                self.n_iter_ = max(each.n_iter_ for each in self.estimators_)
+                return self
+            rows = len(columns[0].cells)
+            target = read_numbers("The target y", y, rows)
+            weights = read_amounts("sample_weight", 1.0 if sample_weight is None else sample_weight, rows)
+            known = read_amounts("noise_variance", 0.0 if noise_variance is None else noise_variance, rows)
+            if not weights.any():
+                raise ValueError("Every sample_weight is zero. Give some row a positive weight.")
+            kept = np.flatnonzero(weights)
+            with full_precision(check_device(self.device)):
+                self._fit([column.select(kept) for column in columns], target[kept], weights[kept], known[kept])
         return self
 
     def predict(
@@ -96,38 +141,49 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         include_noise: bool = True,
         t: float | None = None,
     ) -> Array | tuple[Array, Array]:
-        """The means, and on request the standard deviations or the covariance matrix.
+        """The means, and on request the standard deviations or the covariance matrix. Several targets come last.
 
         :param include_noise: Whether the spread is that of new observations, or of the function behind them.
         :param t: A time of gradient flow at learning rate 1, from 0 to ``math.inf``. Its spread is not calibrated.
         """
         if return_std and return_cov:
             raise ValueError("Ask for return_std or for return_cov. The first is the root of the second's diagonal.")
-        check_is_fitted(self)
-        x = self._features(read_features(self, X, reset=False))
-        if t is not None:
-            t = t if np.ndim(t) == 0 and t == np.inf else check_number("t", t, allow_zero=True)
-            if self.route_ == "sparse":
-                raise ValueError("The sparse route has no training time. Fit with route='exact' or 'matrix_free'.")
-        if return_cov:
-            needed = 8 * len(x) * ((2 * len(self.weights_) + 4) * len(x) + 4 * len(self._ensemble.members[0].centers))
-            require_memory(needed, torch.device("cpu"), f"The covariance of {len(x)} rows", "Use return_std=True.")
-
+        if hasattr(self, "estimators_"):
+            parts = [
+                each.predict(X, return_std, return_cov, include_noise=include_noise, t=t) for each in self.estimators_
+            ]
+            return _stack(parts, axis=-1)
         spread: Spread = "variance" if return_std else "covariance" if return_cov else None
-        with choosing_by_size(), allowing_bars(self.progress):
-            mean, result = self._ensemble.predict(x, spread, include_noise, t)
-        mean, scale = self._target.center + self._target.scale * mean, self._target.scale
-        if result is None:
+        check_is_fitted(self)
+        if (transform := self._transform) is None:
+            prediction = self._gaussian(X, spread, t)
+            mean, result = prediction.mean, prediction.spread(include_noise) if spread else None
+        else:
+            prediction = self._gaussian(X, spread or "variance", t)
+            mean, result = transform.moments(prediction.mean, prediction.spread(include_noise=True))
+            if not include_noise:
+                result = transform.moments(prediction.mean, prediction.spread(include_noise=False)).spread
+        if spread is None or result is None:
             return mean
-        return mean, np.sqrt(result) * scale if return_std else result * scale**2
+        return mean, np.sqrt(result) if return_std else result
+
+    def predict_quantiles(
+        self, X: ArrayLike, quantiles: ArrayLike, *, include_noise: bool = True, t: float | None = None
+    ) -> Array:
+        """``rows x quantiles``, or ``rows x targets x quantiles``. Each of ``quantiles`` lies between 0 and 1."""
+        return self._at_deviations(X, norm.ppf(np.atleast_1d(_check_quantiles(quantiles))), include_noise, t)
 
     def predict_interval(
-        self, X: ArrayLike, level: float = 0.95, *, include_noise: bool = True, t: float | None = None
+        self, X: ArrayLike, level: ArrayLike = 0.95, *, include_noise: bool = True, t: float | None = None
     ) -> tuple[Array, Array]:
-        """The lower and upper ends of central intervals that hold this fraction of the probability."""
+        """The ends of central intervals that hold this fraction of the probability. A list of levels comes last."""
         reach = _half_width(level)
-        mean, std = self.predict(X, return_std=True, include_noise=include_noise, t=t)
-        return mean - reach * std, mean + reach * std
+        ends = self._at_deviations(X, np.concatenate([-reach, reach], axis=None), include_noise, t)
+        lower, upper = np.split(ends, 2, axis=-1)
+        if reach.ndim > 1:
+            # A column of levels broadcasts against the rows.
+            return np.moveaxis(lower, -1, 0), np.moveaxis(upper, -1, 0)
+        return (lower, upper) if reach.ndim else (lower[..., 0], upper[..., 0])
 
     def sample_y(
         self,
@@ -138,24 +194,31 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         include_noise: bool = True,
         t: float | None = None,
     ) -> Array:
-        """Joint draws at the rows of ``X``, as ``rows x n_samples``."""
-        n_samples = check_count("n_samples", n_samples)
-        mean, covariance = self.predict(X, return_cov=True, include_noise=include_noise, t=t)
-        what = f"{n_samples} samples at {len(mean)} rows"
-        require_memory(3 * mean.nbytes * n_samples, torch.device("cpu"), f"Drawing {what}", "Lower n_samples.")
-        values, vectors = np.linalg.eigh(covariance)
-        draws = check_random_state(random_state).standard_normal((len(mean), n_samples))
-        return mean[:, None] + vectors * np.sqrt(values.clip(0)) @ draws
+        """Joint draws at the rows of ``X``, as ``rows x n_samples``, or ``rows x targets x n_samples``."""
+        n_samples, random = check_count("n_samples", n_samples), check_random_state(random_state)
+        if hasattr(self, "estimators_"):
+            parts = [each.sample_y(X, n_samples, random, include_noise=include_noise, t=t) for each in self.estimators_]
+            return np.stack(parts, axis=1)
+        prediction = self._gaussian(X, "covariance", t)
+        mean, what = prediction.mean, f"Drawing {n_samples} samples at {len(prediction.mean)} rows"
+        require_memory(6 * mean.nbytes * n_samples, torch.device("cpu"), what, "Lower n_samples.")
+        values, vectors = np.linalg.eigh(prediction.spread(include_noise))
+        draws = random.standard_normal((len(mean), n_samples))
+        return self._untransformed(mean[:, None] + vectors * np.sqrt(values.clip(0)) @ draws)
 
     def standardize(self, X: ArrayLike) -> torch.Tensor:
-        """The rows as :attr:`models_` take them. Their outputs times ``y_scale_``, plus ``y_mean_``, are targets."""
-        check_is_fitted(self)
-        x = self._features(read_features(self, X, reset=False))
-        return torch.tensor(x, device=self.model_.train_targets.device)
+        """The rows as :attr:`models_` take them.
+
+        Without a ``target_transform``, their outputs times ``y_scale_``, plus ``y_mean_``, are targets.
+        """
+        device = self.model_.train_targets.device
+        return torch.tensor(self._encoding(read_table(self, X, reset=False)), device=device)
 
     @property
     def models_(self) -> list[ExactGP]:
         check_is_fitted(self)
+        if hasattr(self, "estimators_"):
+            raise AttributeError("With several targets, each regressor in estimators_ has its own models.")
         return [member.model for member in self._ensemble.members]
 
     @property
@@ -163,32 +226,83 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         """The model with the largest weight."""
         return self.models_[int(self.weights_.argmax())]
 
-    def _fit(self, x: Array, y: Array) -> None:
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.target_tags.multi_output = True
+        return tags
+
+    def _upgrade(self) -> None:
+        upgrade_regressor(self)
+
+    def _fit(self, columns: list[Column], y: Array, weights: Array, known: Array) -> None:
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
         inducing, device = check_count("num_inducing", self.num_inducing), check_device(self.device)
-        # Around their mean the rows sum to zero. In a wide table each target would then follow exactly from the others.
-        wide = is_wide(len(np.unique(x, axis=0)), x.shape[1])
-        self._features, self._target = Standardizer.of(x, by_median=wide), Standardizer.of(y)
-        rows = MergedRows.of(self._features(x), self._target(y))
-        subset = np.sort(check_random_state(self.random_state).permutation(len(rows.x))[:subset_size])
+        self._encoding = Encoding.of(columns, by_position=go_by_position(self.kernel, len(columns)))
+        measured, sources = Measurements(self._encoding(columns), y, weights, known).distinct(), self._encoding.sources
+        random, row_count = check_random_state(self.random_state), len(MergedRows.of(measured).x)
+        subset = random.permutation(row_count)[:subset_size]
 
-        kernels = build_kernels(self.kernel, len(subset), x.shape[1])
-        self.route_ = choose_route(self.route, kernels, len(rows.x), inducing, device)
+        kernels = build_kernels(self.kernel, len(subset), sources)
+        self.route_ = choose_route(self.route, kernels, row_count, inducing, device)
         check_subset(kernels, len(subset), device)
-        members = [Member(kernel, rows, device) for kernel in kernels]
         if self.route_ == "matrix_free":
-            for member in members:
-                check_matrix_free(member.kernel, member.model.train_inputs[0])
+            for kernel in kernels:
+                check_matrix_free(kernel, torch.tensor(measured.x[:2], device=device))
 
-        # A user's kernel may start from values that they chose.
-        chosen = self.kernel is not None
-        self.n_iter_ = 0
-        for member in tqdm(members, desc=f"{self.route_} route, kernels", disable=not self.progress):
-            self.n_iter_ = max(self.n_iter_, member.fit(subset, max_iter, self.progress, try_own_start=chosen))
-            member.condition(self.route_, inducing)
+        search = Search(max_iter, self.progress, device, sources, tries_own_start=self.kernel is not None)
+        sample = measured.select(np.sort(random.permutation(len(measured.y))[:_ROWS_FOR_A_TRANSFORM]))
+        self._transform = transform = choose_transform(self.target_transform, y, sample, kernels[0], search)
+        if transform is not None:
+            measured = measured._replace(
+                y=transform(measured.y), known=measured.known * transform.slope(measured.y) ** 2
+            )
+        self._target = target = Standardizer.of(measured.y)
+        rows = MergedRows.of(
+            measured._replace(y=target(measured.y), known=measured.known / target.scale / target.scale)
+        )
+        varies = self._encoding.standardizer.varies
+        ensemble, self.n_iter_ = train(kernels, rows, subset, varies, search, self.route_, inducing)
+        self._ensemble = ensemble if self.calibrate else ensemble.without_calibration()
 
-        self._ensemble = Ensemble(members, rows, self._features.varies, self.calibrate)
-        names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(x.shape[1])])
-        self.relevances_ = dict(zip(names, self._ensemble.relevances.tolist(), strict=True))
-        self.weights_ = self._ensemble.weights
-        self.y_mean_, self.y_scale_ = float(self._target.center), float(self._target.scale)
+        # A column's features share one lengthscale, which counts once.
+        relevances = np.bincount(sources, ensemble.relevances, len(columns)) / np.bincount(
+            sources, None, len(columns)
+        ).clip(1)
+        names = getattr(self, "_column_names", [f"x{i}" for i in range(len(columns))])
+        self.relevances_ = dict(zip(names, (relevances / (relevances.sum() or 1.0)).tolist(), strict=True))
+        self.weights_, self.target_power_ = ensemble.weights, 1.0 if transform is None else transform.power
+        self.y_mean_, self.y_scale_ = float(target.center), float(target.scale)
+
+    def _gaussian(self, X: ArrayLike, spread: Spread, t: float | None) -> Gaussian:
+        """Of the transformed target."""
+        check_is_fitted(self)
+        x = self._encoding(read_table(self, X, reset=False))
+        if t is not None:
+            t = t if np.ndim(t) == 0 and t == np.inf else check_number("t", t, allow_zero=True)
+            if self.route_ == "sparse":
+                raise ValueError("The sparse route has no training time. Fit with route='exact' or 'matrix_free'.")
+        if spread == "covariance":
+            needed = 8 * len(x) * ((2 * len(self.weights_) + 4) * len(x) + 4 * len(self._ensemble.members[0].centers))
+            require_memory(needed, torch.device("cpu"), f"The covariance of {len(x)} rows", "Use return_std=True.")
+        with choosing_by_size(), allowing_bars(self.progress):
+            mean, signal, noise = self._ensemble.predict(x, spread, t)
+        center, scale = self._target.center, self._target.scale
+        return Gaussian(center + scale * mean, None if signal is None else signal * scale**2, noise * scale**2)
+
+    def _at_deviations(self, X: ArrayLike, deviations: Array, include_noise: bool, t: float | None) -> Array:
+        """The quantiles that lie this many standard deviations from the Gaussian's mean."""
+        if hasattr(self, "estimators_"):
+            return np.stack([each._at_deviations(X, deviations, include_noise, t) for each in self.estimators_], axis=1)
+        prediction = self._gaussian(X, "variance", t)
+        std = np.sqrt(prediction.spread(include_noise))
+        return self._untransformed(prediction.mean[:, None] + std[:, None] * deviations)
+
+    def _untransformed(self, values: Array) -> Array:
+        return values if self._transform is None else self._transform.inverse(values)
+
+
+def _stack(parts: list[Any], axis: int) -> Any:
+    """Arrays, or pairs of them."""
+    if isinstance(parts[0], tuple):
+        return tuple(np.stack(side, axis) for side in zip(*parts, strict=True))
+    return np.stack(parts, axis)

@@ -1,53 +1,157 @@
-"""Rows with the same inputs, merged into one.
+"""Rows with equal or nearly equal inputs.
 
-Left apart, copies of a row predict each other, which drives the fitted noise to zero and makes leave-one-out residuals
-far too small. So the noise is split in two: ``y = f(x) + u(x) + e``. The *shared noise* u is the same whenever x
-is, and the *scatter* e differs among repeats.
+Such rows are often copies, or measurements of one sample. Taken as independent they would predict each other, which
+drives the fitted noise to zero and makes leave-one-out residuals far too small. So their *scatter* around their own
+mean is kept apart from the noise of that mean. Nearness is a matter of degree, and merging equal rows only saves work.
 """
 
-import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
+from sklearn.neighbors import NearestNeighbors
 
+from .._dependencies.threads import GLOBAL_STATE_LOCK
 from ._table import Array
 
-# Fewer repeats than this say too little about how close the next one will be.
-_ENOUGH_REPEATS = 10
+#: The least noise, as a fraction of the targets' variance.
+NOISE_FLOOR = 1e-6
+#: The distance, between standardised rows, over which the fit allows for noise that they share.
+NEAR = 0.03
+# The distance over which a new row counts as one more repeat of a training row.
+_SAME = 1e-4
+_MAX_NEIGHBORS = 64
+# Repeats have half the say on the noise at their own place when there are this many beyond the first.
+_HALF_TRUSTED = 4
+# Repeats whose variance is less than this share of the noise are copies, and say nothing of a new measurement.
+_COPIES = 0.0025
+
+
+class Measurements(NamedTuple):
+    """Distinct pairs of inputs and target. Exact copies add up their weights, so a weight is a number of copies."""
+
+    x: Array
+    y: Array
+    weights: Array
+    #: Variances of noise that the user knows of.
+    known: Array
+
+    def distinct(self) -> "Measurements":
+        first, labels = _equal_rows(np.column_stack([self.x, self.y, self.known]))
+        return self.select(first)._replace(weights=np.bincount(labels, self.weights))
+
+    def select(self, rows: NDArray[np.intp]) -> "Measurements":
+        return Measurements(*(each[rows] for each in self))
 
 
 @dataclass(frozen=True)
 class MergedRows:
-    """The distinct rows of a table, each with the mean and the number of its targets."""
+    """The distinct rows of a table, each with the weighted mean of its targets."""
 
     x: Array
     y: Array
-    counts: NDArray[np.intp]
-    #: How many rows were merged away, and their targets' variance around the means.
-    repeats: int
-    scatter: float
+    #: A typical single measurement has a weight of 1.
+    weights: Array
+    known: Array
+    #: The number of measurements. Copies of a single one count once.
+    counts: Array
+    #: Their weighted mean squared deviation from ``y``.
+    deviations: Array
+    #: How many times as large as usual the noise is here.
+    loudness: Array
 
     @classmethod
-    def of(cls, x: Array, y: Array) -> "MergedRows":
-        _, first, labels, counts = np.unique(x, axis=0, return_index=True, return_inverse=True, return_counts=True)
-        means, repeats = np.bincount(labels, y) / counts, len(y) - len(counts)
-        scatter = float(np.square(y - means[labels]).sum() / max(1, repeats))
-        return cls(x[first], means, counts, repeats, scatter).select(first.argsort())
-
-    @property
-    def measures_scatter(self) -> bool:
-        """Whether the repeats say anything about the scatter. A few exact copies do not."""
-        return self.repeats >= _ENOUGH_REPEATS or self.scatter > sys.float_info.epsilon
+    def of(cls, measured: Measurements) -> "MergedRows":
+        # Targets with known noises of their own have no common scatter.
+        first, labels = _equal_rows(
+            np.column_stack([measured.x, measured.y if measured.known.any() else measured.known])
+        )
+        weights, distinct = np.bincount(labels, measured.weights), np.bincount(labels)
+        means = np.bincount(labels, measured.weights * measured.y) / weights
+        deviations = np.bincount(labels, measured.weights * (measured.y - means[labels]) ** 2) / weights
+        # Where the targets differ, equal ones among them are chance, as with counts.
+        counts = np.where(distinct > 1, np.maximum(weights, distinct), 1.0)
+        squares, freedom = deviations * counts, counts - 1
+        own, pooled = squares / freedom.clip(1) + NOISE_FLOOR, squares.sum() / max(freedom.sum(), 1) + NOISE_FLOOR
+        loudness = (own / pooled).clip(_COPIES) ** _trust(freedom)
+        weights /= np.median(weights / counts)
+        return cls(measured.x[first], means, weights, measured.known[first], counts, deviations, loudness)
 
     def select(self, rows: NDArray[np.intp]) -> "MergedRows":
-        return replace(self, x=self.x[rows], y=self.y[rows], counts=self.counts[rows])
+        return replace(self, **{field.name: getattr(self, field.name)[rows] for field in fields(self)})
 
-    def matches(self, x: Array) -> NDArray[np.intp]:
-        """For each new row, the training row that it equals and whose shared noise it has, or -1."""
-        if self.repeats < _ENOUGH_REPEATS:
-            return np.full(len(x), -1)
-        labels = np.unique(np.concatenate([self.x, x]), axis=0, return_inverse=True)[1]
-        rows = np.full(len(labels), -1)
-        rows[labels[: len(self.x)]] = np.arange(len(self.x))
-        return rows[labels[len(self.x) :]]
+    def similarities(self, x: Array, width: float) -> csr_array:
+        """``x``'s rows by these rows: 1 where they are equal, falling as a Gaussian of their distance."""
+        with GLOBAL_STATE_LOCK:
+            search = NearestNeighbors(n_neighbors=min(_MAX_NEIGHBORS, len(self.x))).fit(self.x)
+            graph = csr_array(search.kneighbors_graph(x, mode="distance"))
+        graph.data = np.where(graph.data < 6 * width, np.exp(-np.square(graph.data / width) / 2), 0.0)
+        graph.eliminate_zeros()
+        return graph
+
+
+class Groups(NamedTuple):
+    """Near training rows, as far as they share their noise."""
+
+    #: Sparse: how much each row belongs to each row's group.
+    members: torch.Tensor
+    #: Whether a row stands for its group, so that copies are scored once.
+    is_first: NDArray[np.bool_]
+    #: Of a typical group, and of one measurement in it.
+    weight: float
+    measurement_weight: float
+
+    @classmethod
+    def of(cls, rows: MergedRows, noise_correlation: float) -> "Groups":
+        near = rows.similarities(rows.x, NEAR)
+        pairs = near.tocoo()
+        degrees = np.where(pairs.row == pairs.col, 1.0, noise_correlation * pairs.data)
+        members = torch.sparse_coo_tensor(np.array([pairs.row, pairs.col]), degrees, near.shape, check_invariants=True)
+        is_first = np.ones(len(rows.x), dtype=bool)
+        for row, other in zip(pairs.row[degrees > 0.5], pairs.col[degrees > 0.5], strict=True):
+            is_first[row] &= other >= row or not is_first[other]
+        weights, counts = (near @ rows.weights)[is_first], (near @ rows.counts)[is_first]
+        return cls(members.coalesce(), is_first, np.median(weights), np.median(weights / counts))
+
+
+class Repeats(NamedTuple):
+    """For each new row, what the training rows at its place say. Where there are none, ``trust`` is 0."""
+
+    trust: Array
+    count: Array
+    #: Their mean residual, and their variance around it.
+    residual: Array
+    scatter: Array
+
+    @staticmethod
+    def find(rows: MergedRows, x: Array) -> csr_array:
+        """The similarities of the new rows that have more than one measurement at their place."""
+        near = rows.similarities(x, _SAME)
+        near = csr_array(near * (near @ rows.counts > 1)[:, None])
+        near.eliminate_zeros()
+        return near
+
+    @classmethod
+    def of(cls, rows: MergedRows, near: csr_array, residuals: Array, noise: float) -> "Repeats":
+        count, total = (near @ rows.counts).clip(1), (near @ rows.weights).clip(np.finfo(float).tiny)
+        residual = near @ (rows.weights * residuals) / total
+        deviation = (near @ (rows.weights * (rows.deviations + residuals**2)) / total - residual**2).clip(0)
+        trust = _trust((count - 1) * deviation / (deviation + _COPIES * noise))
+        return cls(trust, count, residual, np.maximum(deviation * count / (count - 1).clip(1), _COPIES * noise))
+
+    def blend(self, noise: Array | float) -> Array:
+        """The noise of one more measurement, given that which was expected."""
+        return self.scatter**self.trust * noise ** (1 - self.trust)
+
+
+def _trust(freedom: Array) -> Array:
+    return freedom / (freedom + _HALF_TRUSTED)
+
+
+def _equal_rows(rows: Array) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Where each distinct row first occurs, in order, and each row's place in that list."""
+    _, first, labels = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    return np.sort(first), first.argsort().argsort()[labels.ravel()]

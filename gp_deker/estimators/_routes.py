@@ -51,7 +51,7 @@ def check_subset(kernels: Sequence[Kernel], rows: int, device: torch.device) -> 
 
 
 def check_matrix_free(kernel: Kernel, x: torch.Tensor) -> None:
-    set_matrix_free(kernel, True)
+    set_matrix_free(kernel.to(x), True)
     if not is_matrix_free(evaluate(lazy_matrix(kernel, x[:2], x[:2]))):
         raise ValueError(
             f"route='matrix_free' needs an NNGPKernel, NTKernel or DEKERKernel, or a sum with one; got a "

@@ -1,120 +1,136 @@
-"""A user's table as finite float64 numbers without units, or an error that names the column."""
+"""A user's table or targets as plain NumPy columns, or an error that names the column."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_consistent_length, column_or_1d, validate_data
+from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from .._dependencies.threads import GLOBAL_STATE_LOCK
 
 Array = NDArray[np.float64]
 
 
-def read_features(estimator: BaseEstimator, table: Any, *, reset: bool) -> Array:
-    """scikit-learn's validation, with the column added to its errors."""
-    try:
-        with GLOBAL_STATE_LOCK:
-            _refuse_times(table)
-            x = validate_data(estimator, table, reset=reset, dtype=np.float64, ensure_all_finite=False)
-    except (TypeError, ValueError) as error:
-        explanation = ("" if reset else _misplaced_columns(estimator, table)) or _first_text_column(table)
-        if not explanation:
-            raise
-        raise (TypeError if _holds_objects(error) else ValueError)(f"{explanation}\n{error}") from error
-    for name, column in zip(_labels(table, x.shape[1]), x.T, strict=True):
-        _check_finite(f"Column {name!r} of X", column)
-    return x
+class Column(NamedTuple):
+    """Its name is its position if the table has no names."""
+
+    name: Hashable
+    cells: NDArray[Any]
+    missing: NDArray[np.bool_]
+    #: Whether its dtype says so.
+    is_categorical: bool = False
+
+    def __str__(self) -> str:
+        return f"Column {self.name!r} of X"
+
+    def first(self, rows: NDArray[np.bool_]) -> str:
+        """The first of these rows and its cell, for a message."""
+        row = int(rows.argmax())
+        cell = self.cells[row]
+        return f"{cell.item() if isinstance(cell, np.number | np.str_) else cell!r} in row {row}"
+
+    def select(self, rows: NDArray[Any]) -> "Column":
+        return self._replace(cells=self.cells[rows], missing=self.missing[rows])
 
 
-def read_targets(targets: Any, x: Array) -> Array:
+def read_table(estimator: BaseEstimator, table: Any, *, reset: bool) -> list[Column]:
+    """scikit-learn checks the shape, and records or checks the names."""
+    frame = nw.from_native(table, eager_only=True, pass_through=True)
     with GLOBAL_STATE_LOCK:
-        column = column_or_1d(targets, warn=True)
-    try:
-        y = column.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"The target y must hold numbers only: {error}. Convert it, or drop those rows.") from error
-    check_consistent_length(x, y)
-    _check_finite("The target y", y)
-    return y
+        if isinstance(frame, nw.DataFrame) and all(frame.shape):
+            columns = [_from_series(series) for series in frame.iter_columns()]
+            _check_places(estimator, [column.name for column in columns], reset=reset)
+        else:
+            columns, table = _from_array(table)
+        try:
+            validate_data(estimator, table, reset=reset, skip_check_array=True)
+        except ValueError as error:
+            if isinstance(frame, nw.DataFrame) or not hasattr(estimator, "feature_names_in_"):
+                raise
+            raise ValueError(f"X must have the columns {list(estimator.feature_names_in_)}. {error}") from error
+    return columns
 
 
-@dataclass(frozen=True)
-class Standardizer:
-    """A constant column becomes 0 whatever its later values, since the data say nothing of their effect."""
-
-    center: Array
-    scale: Array
-    varies: NDArray[np.bool_]
-
-    @classmethod
-    def of(cls, values: Array, *, by_median: bool = False) -> "Standardizer":
-        # Dividing first keeps the squares from overflowing.
-        size = np.abs(values).max(0)
-        size = np.where(size > 0, size, 1.0)
-        unit = values / size
-        varies = np.ptp(unit, axis=0) > 8 * np.finfo(np.float64).eps
-        center = np.median(unit, axis=0) if by_median else unit.mean(0)
-        return cls(center * size, np.where(varies, unit.std(0), 1.0) * size, varies)
-
-    def __call__(self, values: Array) -> Array:
-        return np.where(self.varies, (values - self.center) / self.scale, 0.0)
+def split_targets(targets: Any) -> list[Any]:
+    """The columns of a two-dimensional array or a DataFrame. Anything else is one column."""
+    frame = nw.from_native(targets, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        return [series.to_native() for series in frame.iter_columns()]
+    array = np.asanyarray(targets)
+    return list(array.T) if array.ndim == 2 else [targets]
 
 
-def is_wide(rows: int, features: int) -> bool:
-    """Whether there are so few rows that a parameter for each column would fit the noise."""
-    return rows < 4 * features
-
-
-def _check_finite(what: str, column: Array) -> None:
-    bad = np.flatnonzero(~np.isfinite(column))
-    if len(bad):
+def read_numbers(name: str, values: Any, rows: int) -> Array:
+    """One finite number for each row."""
+    if values is None:
+        raise ValueError("The regressor requires y to be passed, but the target y is None.")
+    with GLOBAL_STATE_LOCK:
+        column = column_or_1d(values, warn=True)
+    if column.dtype.kind in "mM":
         raise ValueError(
-            f"{what} has {len(bad)} missing (NaN) or infinite value(s), the first in row {bad[0]}. Drop those rows, "
-            "or impute the values, for example with sklearn.impute.SimpleImputer."
+            f"{name} holds times, which may be missing (NaT) and have no one unit. Pass numbers, for example "
+            "durations / numpy.timedelta64(1, 's')."
         )
+    try:
+        numbers = np.where(np.ravel(_mask(values)), np.nan, column).astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold numbers only: {error}. Convert it, or drop those rows.") from error
+    if len(numbers) != rows:
+        raise ValueError(f"Found inconsistent numbers of samples: X has {rows} rows, and {name} has {len(numbers)}.")
+    if len(bad := np.flatnonzero(~np.isfinite(numbers))):
+        raise ValueError(
+            f"{name} has {len(bad)} missing (NaN) or infinite value(s), the first in row {bad[0]}. Drop those rows."
+        )
+    return numbers
 
 
-def _labels(table: Any, count: int) -> list[Any]:
-    return list(getattr(table, "columns", range(count)))
+def read_amounts(name: str, values: Any, rows: int) -> Array:
+    """A number of at least 0 for each row, or one for all."""
+    amounts = read_numbers(name, np.full(rows, values) if np.isscalar(values) else values, rows)
+    if amounts.min() < 0:
+        raise ValueError(f"{name} is {amounts.min():g} in row {amounts.argmin()}. Negative values have no meaning.")
+    return amounts
 
 
-def _refuse_times(table: Any) -> None:
-    """NumPy would turn a missing time into a huge number."""
-    if any(getattr(dtype, "kind", "") in ("m", "M") for dtype in getattr(table, "dtypes", [])):
-        raise ValueError("Dates and durations must be given as numbers.")
+def _from_series(series: nw.Series[Any]) -> Column:
+    is_categorical = series.dtype in (nw.Categorical, nw.Enum)
+    cells = np.array(series.to_list(), dtype=object) if is_categorical else series.to_numpy()
+    name = series.name.item() if isinstance(series.name, np.generic) else series.name
+    return Column(name, cells, series.is_null().to_numpy() | _is_missing(cells), is_categorical)
 
 
-def _holds_objects(error: Exception) -> bool:
-    return isinstance(error, TypeError) and "float()" in str(error)
+def _from_array(table: Any) -> tuple[list[Column], NDArray[Any]]:
+    # NumPy would turn the numbers in a list into text, if there is any text beside them.
+    given = np.array(table, dtype=object) if isinstance(table, list | tuple) else table
+    cells = check_array(given, dtype=None, ensure_all_finite=False, input_name="X")
+    masked = np.broadcast_to(_mask(table), cells.shape)
+    return [Column(i, each, masked[:, i] | _is_missing(each)) for i, each in enumerate(cells.T)], cells
 
 
-def _first_text_column(table: Any) -> str:
-    cells = np.asarray(table, dtype=object)
-    if cells.ndim != 2:
-        return ""
-    for name, column in zip(_labels(table, cells.shape[1]), cells.T, strict=True):
-        for row, cell in enumerate(column):
-            try:
-                if cell is not None:
-                    complex(cell)
-            except (TypeError, ValueError):
-                return (
-                    f"Column {name!r} of X holds {cell!r} in row {row}, which is not a number. Drop the column, or "
-                    "encode it, for example with sklearn.preprocessing.OneHotEncoder."
-                )
-    return ""
+def _mask(values: Any) -> Any:
+    return values.mask if np.ma.isMaskedArray(values) else False
 
 
-def _misplaced_columns(estimator: BaseEstimator, table: Any) -> str:
-    """scikit-learn names missing and unknown columns itself, but not those in the wrong order or without names."""
-    expected = list(getattr(estimator, "feature_names_in_", []))
-    if not hasattr(table, "columns"):
-        return f"X must have the columns {expected}." if expected else ""
-    given = list(table.columns)
-    if given == expected or set(given) != set(expected):
-        return ""
-    moved = [name for name, wanted in zip(given, expected, strict=False) if name != wanted]
-    return f"X has in another place the column(s) {moved}. Pass them in fit's order: X[estimator.feature_names_in_]."
+def _is_missing(cells: NDArray[Any]) -> NDArray[np.bool_]:
+    if cells.dtype != object:
+        return cells != cells
+    # pandas' own missing value has no truth value, so it is known by its name.
+    return np.array([cell is None or str(cell) == "<NA>" or np.any(cell != cell) for cell in cells], dtype=bool)
+
+
+def _check_places(estimator: BaseEstimator, names: list[Hashable], *, reset: bool) -> None:
+    """scikit-learn ignores names that are not text, and does not say which are out of order."""
+    if reset:
+        estimator._column_names = names
+    known = getattr(estimator, "_column_names", [])
+    if set(names) == set(known) and (
+        moved := [name for name, wanted in zip(names, known, strict=True) if name != wanted]
+    ):
+        raise ValueError(
+            f"X has in another place the column(s) {moved}. Pass X[{known}].\n"
+            "The feature names should match those that were passed during fit.\n"
+            "Feature names must be in the same order as they were in fit.\n"
+        )

@@ -15,6 +15,8 @@ _NEIGHBORS = 30
 # no trace in the training rows, and would cost more than all the sharpness there has gained.
 _LOCAL_WEIGHTS = (0.0, 1 / 3, 2 / 3)
 _LEVEL = 0.95
+# Most errors may be 0, or a few enormous, and neither should set the width of all intervals.
+_CORRECTIONS = 0.5, 2.0
 
 
 @dataclass(frozen=True)
@@ -38,20 +40,23 @@ class VarianceScale:
             small.
         """
         candidates = [cls(coordinates, squares, weight) for weight in _LOCAL_WEIGHTS]
-        factors = [candidate._local_mean(None) for candidate in candidates]
+        factors = [candidate.left_out() for candidate in candidates]
         best = np.argmin([np.log(each).mean() + np.log((squares / each).mean() + 1e-12) for each in factors])
         scores = np.sort(squares / factors[best])
         rank = math.ceil(_LEVEL * (len(scores) + 1))
-        # A small table has no 95% quantile. The floor is for one where most errors are 0, which would leave no room
-        # for the others.
-        quantile = max(scores[rank - 1] / chi2.ppf(_LEVEL, 1), 0.5) if rank <= len(scores) else 1.0
+        # A small table has no 95% quantile, and the worst residual alone is too poor an estimate of it.
+        quantile = scores[min(rank, len(scores) - 1) - 1] / chi2.ppf(_LEVEL, 1) if rank <= len(scores) else 1.0
+        quantile = np.clip(quantile, *_CORRECTIONS)
         return replace(candidates[best], correction=quantile / (1 - min(hyperparameters_per_row, 0.5)))
 
     def __call__(self, coordinates: Array) -> Array:
         return self.correction * self._local_mean(coordinates)
 
+    def left_out(self) -> Array:
+        """The factors at the training rows, without each one's own residual."""
+        return self.correction * self._local_mean(None)
+
     def _local_mean(self, coordinates: Array | None) -> Array:
-        """At the training rows, without each one's own residual, if ``coordinates`` is ``None``."""
         # One more residual, of the size that the GP expects, keeps a perfect fit from claiming no uncertainty.
         total, rows = self.squares.sum() + 1, len(self.squares)
         overall = (

@@ -153,8 +153,8 @@ def test_bad_input_is_named_and_keeps_the_earlier_fit():
     before, of_images = classifier.predict_proba(x), InfiniteWidthClassifier().fit(images, labels)
     convolutional = InfiniteWidthClassifier(NNGPKernel.from_module(pooling_net(), SHAPE))
     for message, call in [
-        ("Column 'b' of X holds 'red'", lambda: classifier.fit(pd.DataFrame({"a": x[:, 0], "b": "red"}), y)),
-        ("Column 1 of X has 12 missing", lambda: classifier.fit(x * [1, np.nan], y)),
+        ("Column 1 of X holds 'red'", lambda: classifier.predict([[0.5, "red"]])),
+        ("Column 1 of X holds inf", lambda: classifier.fit(abs(x) * [1, np.inf], y)),
         ("missing.*row 11", lambda: classifier.fit(x, ["a", "b"] * 5 + ["a", None])),
         ("missing.*row 11", lambda: classifier.fit(x, pd.array(["a", "b"] * 5 + ["a", None], dtype="string"))),
         ("mixes text and numbers", lambda: classifier.fit(x, np.array(["a", 1] * 6, dtype=object))),

@@ -3,18 +3,15 @@
 import math
 import pickle
 
-import gpytorch
 import numpy as np
 import pytest
 import torch
-from gpytorch.kernels import MaternKernel, ScaleKernel
+from gpytorch.kernels import MaternKernel
 from scipy.stats import norm
 
 from gp_deker import NNGPKernel
 from gp_deker.estimators import InfiniteWidthRegressor, _routes
 from gp_deker.estimators._mixture import stacking_weights
-from gp_deker.estimators._model import TabularGP
-from gp_deker.estimators._repeats import MergedRows
 from gp_deker.metrics import coverage, log_likelihood
 
 from ..support import GP, dense
@@ -61,43 +58,12 @@ def test_leave_one_out_is_what_leaving_out_gives(route, monkeypatch):
     regressor = quick(route=route, num_inducing=10).fit(*table(30))
     model = regressor.model_
     (x,), residual = model.train_inputs, (model.train_targets - model.mean_module.constant).detach().numpy()
-    covariance = (dense(model.covar_module, x) + model.likelihood.noise * torch.eye(30)).detach().numpy()
-    for row, error, variance in zip(*map(np.asarray, regressor._ensemble.members[0].left_out()), strict=True):
+    covariance = (dense(model.covar_module, x) + model.likelihood.training_noise.diag()).detach().numpy()
+    for row, error, variance in zip(*map(np.asarray, regressor._ensemble.members[0].left_out), strict=True):
         rest = np.arange(30) != row
         weights = np.linalg.solve(covariance[rest][:, rest], covariance[rest, row])
         assert error == pytest.approx(residual[row] - weights @ residual[rest], abs=1e-5)
         assert variance == pytest.approx(covariance[row, row] - weights @ covariance[rest, row], rel=1e-3)
-
-
-def test_merged_rows_are_the_gp_on_all_rows():
-    """Its covariance is the kernel, plus the shared noise between equal rows, plus the scatter on the diagonal."""
-    x, y = with_repeats(40)
-    test = np.concatenate([TEST[:3], x[[0, 5, 30]]])
-    regressor = quick(calibrate=False).fit(x, y)
-    model, rows = regressor.model_, regressor.standardize(np.concatenate([x, test]))
-    same = (rows[:, None] == rows).all(-1)
-    joint = dense(model.covar_module, rows) + model.likelihood.noise * same + model.likelihood.scatter * torch.eye(61)
-    joint, constant = joint.detach().numpy() * regressor.y_scale_**2, model.mean_module.constant.item()
-    prior_mean, weights = (
-        regressor.y_mean_ + regressor.y_scale_ * constant,
-        np.linalg.solve(joint[:55, :55], joint[:55, 55:]),
-    )
-    mean, covariance = regressor.predict(test, return_cov=True)
-    np.testing.assert_allclose(mean, prior_mean + (y - prior_mean) @ weights, atol=1e-8)
-    np.testing.assert_allclose(covariance, joint[55:, 55:] - joint[55:, :55] @ weights, atol=1e-8)
-
-
-def test_merging_changes_the_likelihood_by_a_constant():
-    x, y = with_repeats(20)
-    model, gaps = TabularGP(ScaleKernel(NNGPKernel(1)), MergedRows.of(x, y), torch.device("cpu")), []
-    x, y, likelihood = torch.tensor(x), torch.tensor(y), model.likelihood
-    for raw in (-4.0, -1.0):
-        likelihood.raw_scatter.data.fill_(raw)
-        noise = likelihood.noise * (x[:, None] == x).all(-1) + likelihood.scatter * torch.eye(35)
-        whole = torch.distributions.MultivariateNormal(0 * y, dense(model.covar_module, x) + noise).log_prob(y)
-        prior, objective = model(*model.train_inputs), gpytorch.ExactMarginalLogLikelihood(likelihood, model)
-        gaps.append((whole - 20 * objective(prior, model.train_targets, *model.train_inputs)).item())
-    assert gaps[0] == pytest.approx(gaps[1], abs=1e-8)
 
 
 def test_the_mixture_has_the_moments_of_its_models():
@@ -124,6 +90,10 @@ def test_all_forms_of_a_prediction_agree(default):
     np.testing.assert_allclose(default.predict(TEST), mean)
     np.testing.assert_allclose(covariance.diagonal(), std**2)
     np.testing.assert_allclose(default.predict_interval(TEST, 0.8), norm.interval(0.8, mean, std))
+    both = norm.interval([0.5, 0.99], mean[:2, None], std[:2, None])
+    np.testing.assert_allclose(default.predict_interval(TEST[:2], [0.5, 0.99]), both)
+    np.testing.assert_allclose(default.predict_interval(TEST[:2], [[0.5], [0.99]]), np.swapaxes(both, 1, 2))
+    np.testing.assert_allclose(default.predict_quantiles(TEST, [0.9, 0.2]), norm.ppf([[0.9], [0.2]], mean, std).T)
     assert (default.predict(TEST, return_std=True, include_noise=False)[1] < std).all()
     samples = default.sample_y(TEST, 20_000)
     whitened = np.linalg.solve(np.linalg.cholesky(covariance), samples - mean[:, None])
@@ -157,6 +127,8 @@ def test_bad_requests(default):
         default.predict(TEST, t=-1)
     with pytest.raises(ValueError, match=r"For 95%, pass 0\.95"):
         default.predict_interval(TEST, 95)
+    with pytest.raises(ValueError, match=r"For 5%, pass 0\.05"):
+        default.predict_quantiles(TEST, [5, 95])
     with pytest.raises(ValueError, match="sparse route has no training time"):
         quick(route="sparse").fit(*table(10)).predict(TEST, t=1.0)
     with pytest.raises(MemoryError, match="return_std=True"):
@@ -190,6 +162,26 @@ def test_calibration_costs_little_where_the_gp_is_right():
     y = np.linalg.cholesky(y) @ np.random.default_rng(0).normal(size=2300)
     scores = [quick(calibrate=c).fit(x[:300], y[:300]).predict(x[300:], return_std=True) for c in (True, False)]
     assert log_likelihood(scores[0], y[300:]) > log_likelihood(scores[1], y[300:]) - 0.04
+
+
+@pytest.mark.parametrize("rows", [19, 28, 38])
+def test_one_outlier_does_not_widen_every_interval(rows):
+    def spread(n):
+        x = np.linspace(-3, 3, n)[:, None]
+        y = np.sin(1.5 * x[:, 0]) + 0.1 * np.random.default_rng(0).normal(size=n) + 10 * (np.arange(n) == n // 3)
+        return np.median(quick().fit(x, y).predict(x[1:] - 0.05, return_std=True)[1])
+
+    assert spread(rows) < spread(18)
+
+
+@pytest.mark.parametrize("rows", [50, 200])
+def test_intervals_hold_beyond_the_data(rows):
+    rng, covered = np.random.default_rng(0), []
+    for function in (lambda x: np.sin(1.5 * x), lambda x: np.exp(-x * x), np.abs):
+        x, test = rng.uniform(-3, 3, (rows, 1)), rng.uniform(3, 5, (200, 1)) * rng.choice([-1, 1], (200, 1))
+        y, fresh = (function(each[:, 0]) + 0.1 * rng.normal(size=len(each)) for each in (x, test))
+        covered.append(coverage(InfiniteWidthRegressor().fit(x, y).predict(test, return_std=True), fresh))
+    assert min(covered) >= 0.85
 
 
 def test_the_route_goes_by_size_or_by_the_kernel(monkeypatch):

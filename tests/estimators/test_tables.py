@@ -117,36 +117,23 @@ def test_a_wide_table_is_not_overconfident(rows):
     assert coverage(InfiniteWidthRegressor().fit(x, y).predict(test, return_std=True), fresh) > 0.8
 
 
-def test_copies_of_rows_add_nothing():
-    (x, y), (test, _) = table(60), table(20, seed=1)
-    once, twice = quick().fit(x, y), quick().fit(np.tile(x, (2, 1)), np.tile(y, 2))
-    (mean, std), expected = twice.predict(test, return_std=True), once.predict(test, return_std=True)
-    assert (np.abs(mean - expected[0]) < 0.2 * std).all()
-    np.testing.assert_allclose(std, expected[1], rtol=0.2)
-    np.testing.assert_allclose(twice.predict(x), y, atol=1e-3)
-
-
-def test_replicates_give_the_noise():
-    rng = np.random.default_rng(0)
-    x = np.repeat(rng.normal(size=(15, 2)), 40, axis=0)
-    regressor = quick().fit(x, curve(x) + 0.5 * rng.normal(size=600))
-    fresh = curve(x) + 0.5 * rng.normal(size=600)
-    assert 0.92 < coverage(regressor.predict(x, return_std=True), fresh) < 0.985
-    assert np.abs(regressor.predict(x) - curve(x)).max() < 0.3
-
-
 @pytest.mark.parametrize(
     ("column", "message"),
     [
-        (lambda load: load.mask(load.index == 5), r"Column 'load' of X has 1 missing.*row 5.*SimpleImputer"),
-        (lambda load: load.mask(load.index == 5, np.inf), r"Column 'load' of X has 1 missing \(NaN\) or infinite"),
-        (lambda load: load.astype("Float64").mask(load.index == 5, pd.NA), r"Column 'load' of X has 1 missing"),
-        (lambda load: load.astype(object).mask(load.index == 5, pd.NA), r"Column 'load' of X"),
+        (lambda load: load.mask(load.index == 5, np.inf), r"Column 'load' of X holds inf in row 5.*NaN if unknown"),
         (lambda load: load.astype(object).mask(load.index == 5, "high"), r"Column 'load' of X holds 'high' in row 5"),
-        (lambda load: pd.Categorical(["low"] * len(load)), r"Column 'load' of X holds 'low'.*OneHotEncoder"),
-        (lambda load: pd.Timestamp("2020-01-01"), r"Column 'load' of X holds Timestamp"),
+        (
+            lambda load: load.astype(str).mask(load.index == 5, "?"),
+            r"Column 'load' of X holds '\?' in row 5.*na_values",
+        ),
+        (lambda load: [f"{each:.2f}".replace(".", ",") for each in load], r"Column 'load' of X holds '-0,13'.*decimal"),
+        (lambda load: [f"${abs(each):.2f}" for each in load], r"Column 'load' of X holds '\$0.13' in row 0"),
+        (lambda load: [f"order {row}" for row in load.index], r"Column 'load' of X .*'order 0'"),
+        (lambda load: [f"0{1 + row % 9}/02/2024" for row in load.index], r"Column 'load' of X holds '01/02/2024'"),
+        (lambda load: [[each] for each in load], r"Column 'load' of X holds \["),
+        (lambda load: load * 1j, r"Column 'load' of X holds"),
     ],
-    ids=["nan", "inf", "nullable", "object NA", "text", "category", "date"],
+    ids=["inf", "text", "stray", "commas", "currency", "identifier", "ambiguous dates", "lists", "complex"],
 )
 def test_bad_columns_are_named_and_the_fit_is_kept(frame, column, message):
     data, y, regressor = frame
@@ -174,8 +161,14 @@ def test_mismatched_columns_are_named(frame, change, message):
 
 def test_bad_arrays_and_targets():
     x, y = table(10)
-    with pytest.raises(ValueError, match="Column 1 of X holds 'a'"):
-        quick().fit([[0.5, "a"], [1.5, "b"]], [1, 2])
+    with pytest.raises(ValueError, match="Column 1 of X holds 'a' in row 19"):
+        quick().fit([[0.5, cell] for cell in [*range(19), "a"]], range(20))
+    with pytest.raises(ValueError, match=r"2-dimensional|Reshape your data"):
+        quick().fit(pd.Series(y, dtype="Float64"), y)
+    with pytest.raises(ValueError, match="target y holds times"):
+        quick().fit(x, np.array([*range(9), "NaT"], dtype="m8[s]"))
+    with pytest.raises(ValueError, match=r"target y has 1 missing.*row 2"):
+        quick().fit(x, np.ma.masked_array(y, np.arange(10) == 2))
     with pytest.raises(ValueError, match=r"target y has 1 missing.*row 9"):
         quick().fit(x, [*y[:-1], np.nan])
     with pytest.raises(ValueError, match="target y must hold numbers"):

@@ -14,21 +14,27 @@ import pytest
 import torch
 
 from gp_deker import DEKERKernel, NTKernel
+from gp_deker._posterior import CholeskyPosterior
 from gp_deker.activations import LeakyReLU
 
 from ..support import ROOT, assert_matches, dense
-from .cases import CASES, as_arrays
+from .cases import CASES, TEST, as_arrays
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.InconsistentVersionWarning", "ignore:Elementwise.*accurate only"
 )
 FOLDER = Path(__file__).parent
 SAVED = pickle.loads(lzma.decompress((FOLDER / "objects_format_1.pickle.xz").read_bytes()))
+WITH_REPEATS, NEW_ROWS = ("regressor, repeats", "regressor, matrix-free", "regressor, sparse"), [0, 1, 2, 3, 5]
 
 
 def assert_as_saved(name, loaded):
     case = CASES[name]
     for actual, expected in zip(as_arrays(case.read(loaded)), SAVED[name]["values"], strict=True):
+        if name.startswith("regressor") and len(actual) == len(TEST):
+            # What is predicted at a training row that has repeats is no longer the same.
+            rows = np.ix_(*[NEW_ROWS if name in WITH_REPEATS else range(len(TEST))] * actual.ndim)
+            actual, expected = actual[rows], expected[rows]
         assert_matches(torch.tensor(actual), expected, case.tolerance)
 
 
@@ -72,7 +78,14 @@ def test_regressors_of_an_earlier_commit_load():
     # The saved matrix-free deviations are up to 3e-5 off the exact ones, which therefore take their place.
     exact = copy.deepcopy(regressors[1])
     for member in exact._ensemble.members:
-        member.condition("exact", inducing=0)
+        member.kernel.base_kernel.matrix_free, (rows,) = False, member.model.train_inputs
+        with torch.no_grad():
+            marginal = member.model.likelihood(member.model.forward(rows), rows)
+            member._posterior = CholeskyPosterior(
+                marginal.lazy_covariance_matrix, member.model.train_targets - marginal.mean
+            )
     expected[1] = expected[1][0], exact.predict(x, return_std=True)[1]
     for regressor, moments in zip(regressors, expected, strict=True):
-        np.testing.assert_allclose(regressor.predict(x, return_std=True), moments, rtol=1e-5)
+        # The last row is a training row, which the first regressor saw twice.
+        rows = slice(-1 if regressor is regressors[0] else None)
+        np.testing.assert_allclose(regressor.predict(x[rows], return_std=True), np.array(moments)[:, rows], rtol=1e-5)
