@@ -70,3 +70,40 @@ def test_reliability_plot_shows_overconfidence():
     pyplot.close("all")
     np.testing.assert_allclose(right, levels, atol=0.003)
     np.testing.assert_allclose(narrow, 2 * norm.cdf(norm.ppf((1 + levels) / 2) / 2) - 1, atol=0.003)
+
+
+PERCENTILES = np.arange(1, 100) / 100
+
+
+def test_scores_of_quantiles_approach_those_of_their_gaussian():
+    levels = np.random.default_rng(0).permutation(np.linspace(0.0005, 0.9995, 1000))
+    predicted = norm.ppf(levels, MEAN[:, None], STD[:, None])
+    assert crps(predicted, Y, quantiles=levels) == pytest.approx(crps((MEAN, STD), Y), rel=1e-4)
+    # A Gaussian's quantiles are interpolated exactly, however few are given.
+    few, asked = [0.001, 0.6, 0.999], [0.1, 0.5, 0.9, 0.99]
+    covered = coverage(norm.ppf(few, MEAN[:, None], STD[:, None]), Y, asked, quantiles=few)
+    np.testing.assert_array_equal(covered, [0.25, 0.5, 0.75, 1.0])
+
+
+def test_crps_of_skewed_quantiles():
+    levels = np.linspace(0.0005, 0.9995, 1000)
+    # That of a unit exponential distribution is y + 2·exp(−y) − 3/2.
+    assert crps([-np.log1p(-levels)], [0.7], quantiles=levels) == pytest.approx(2 * np.exp(-0.7) - 0.8, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("quantiles", "columns", "message"),
+    [([5, 95], 2, "For 5%, pass 0.05"), ([0.1, 0.9], 2, "0.025 and 0.975"), ([0.01, 0.99], 3, "a row of quantiles")],
+)
+def test_bad_quantiles(quantiles, columns, message):
+    with pytest.raises(ValueError, match=message):
+        coverage(np.zeros((len(Y), columns)), Y, quantiles=quantiles)
+
+
+def test_reliability_plot_of_skewed_quantiles():
+    y = -np.log1p(-np.linspace(0.001, 0.999, 999))
+    ax = plot_reliability(np.tile(-np.log1p(-PERCENTILES), (len(y), 1)), y, quantiles=PERCENTILES)
+    levels, covered = ax.lines[1].get_data()
+    pyplot.close("all")
+    assert levels[-1] == pytest.approx(0.98)
+    np.testing.assert_allclose(covered, levels, atol=0.003)

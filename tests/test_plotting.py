@@ -1,11 +1,14 @@
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 import torch
 from matplotlib.figure import Figure
 
 from gp_deker import GradientFlow, NTKernel
-from gp_deker.plotting import plot_bands, plot_losses
+from gp_deker.plotting import plot_bands, plot_effect, plot_losses, plot_relevances
 
+from .estimators.support import quick
 from .support import GP
 
 
@@ -36,3 +39,62 @@ def test_loss_curves(flow):
     assert plot_losses(flow, times, held_out=held_out, ax=ax) is ax
     np.testing.assert_allclose(ax.lines[0].get_ydata(), flow.train_loss(times).detach())
     np.testing.assert_allclose(ax.lines[1].get_ydata(), flow.test_loss(*held_out, times).detach())
+
+
+LIFT = {"clay": 0.0, "loam": 2.0, "sand": -1.0}
+
+
+@pytest.fixture(scope="module")
+def field():
+    """An additive target, so that each column's effect is its own term."""
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"junk": rng.normal(size=90), "rain": rng.uniform(-2, 2, 90), "soil": rng.choice(list(LIFT), 90)})
+    x.index = rng.permutation(90)
+    y = x["rain"].abs() + x["soil"].map(LIFT) + 0.05 * rng.normal(size=90)
+    x.loc[3, "junk"] = np.nan
+    return x, y, quick().fit(x, y)
+
+
+def test_relevances_are_drawn_in_order(field):
+    regressor = field[-1]
+    ax = plot_relevances(regressor, top=2, ax=Figure().subplots())
+    drawn = {label.get_text(): bar.get_width() for label, bar in zip(ax.get_yticklabels(), ax.patches, strict=True)}
+    assert drawn == {name: regressor.relevances_[name] for name in ("rain", "soil")}
+    assert list(drawn.values()) == sorted(drawn.values())
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "array"])
+def test_the_effect_of_a_column_is_its_term(field, kind):
+    x, y, regressor = field
+    rain, soil, junk = "rain", "soil", "junk"
+    if kind == "polars":
+        x = pl.DataFrame(x.to_dict("list"))
+    elif kind == "array":
+        x, (junk, rain, soil) = x.to_numpy(), range(3)
+        regressor = quick().fit(x, y)
+    curve, levels, flat = (plot_effect(regressor, x, name, ax=Figure().subplots()) for name in (rain, soil, junk))
+    across, effect = curve.lines[0].get_data()
+    assert np.ptp(across) > 3.5
+    assert np.ptp(effect - np.abs(across)) < 0.15
+    assert [label.get_text() for label in levels.get_xticklabels()] == list(LIFT)
+    assert np.ptp(levels.lines[0].get_ydata() - np.array(list(LIFT.values()))) < 0.1
+    assert np.ptp(flat.lines[0].get_ydata()) < 0.1
+
+
+def test_the_band_is_that_of_the_average_over_rows(field):
+    x, _, regressor = field
+    ax = plot_effect(regressor, x[:20], "rain", level=0.9, ax=Figure().subplots())
+    corners = ax.collections[0].get_paths()[0].vertices
+    drawn = corners[corners[:, 0] == x["rain"][:20].min(), 1]
+    draws = regressor.sample_y(x[:20].assign(rain=x["rain"][:20].min()), 20_000, include_noise=False).mean(0)
+    np.testing.assert_allclose([drawn.min(), drawn.max()], np.quantile(draws, [0.05, 0.95]), atol=0.06 * draws.std())
+
+
+def test_column_plots_name_what_is_wrong(field):
+    x, y, regressor = field
+    with pytest.raises(ValueError, match=r"no column 'Rain'.*'rain'"):
+        plot_effect(regressor, x, "Rain")
+    with pytest.raises(ValueError, match="not fitted"):
+        plot_relevances(quick())
+    with pytest.raises(ValueError, match="one of its estimators_"):
+        plot_relevances(quick().fit(x[:20], np.column_stack([y, -y])[:20]))

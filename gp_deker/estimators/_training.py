@@ -15,7 +15,7 @@ from ._routes import Route
 from ._table import Array
 
 # A first fit on this many rows saves most of the costly iterations on more.
-_FIRST_ROWS = 1000
+_FIRST_ROWS = 2000
 
 
 class Trained(NamedTuple):

@@ -1,23 +1,16 @@
-"""Pictures of training dynamics and of calibration. They need matplotlib: install the ``plot`` extra."""
+"""Predictions and losses during training."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
-from numpy.typing import ArrayLike, NDArray
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ._flow import GradientFlow
-from .metrics import Prediction, coverage
-
-try:
-    from matplotlib import pyplot
-    from matplotlib.axes import Axes
-except ImportError as error:
-    raise ImportError("gp_deker.plotting needs matplotlib. Install it with `pip install matplotlib`.") from error
-
-__all__ = ["plot_bands", "plot_losses", "plot_reliability"]
+from .._flow import GradientFlow
 
 
 def plot_bands(
@@ -92,27 +85,6 @@ def plot_losses(
         ax.plot(amounts, _array(losses).reshape(len(amounts), -1).mean(-1), label=name)
     ax.set(xscale="log", yscale="log", xlabel="steps" if t is None else "training time t", ylabel="expected loss")
     ax.legend()
-    return ax
-
-
-def plot_reliability(
-    prediction: Prediction, y: ArrayLike | Tensor, *, label: str | None = None, ax: Axes | None = None
-) -> Axes:
-    """Draw how much of ``y`` central intervals cover against their level. Below the diagonal is overconfident.
-
-    :param prediction: A distribution with the observation noise, or ``(mean, std)``. Batches are pooled.
-    :param ax: The axes of an earlier call, to compare several predictions.
-    """
-    levels = np.linspace(0.01, 0.99, 99)
-    covered = _array(torch.as_tensor(coverage(prediction, y, levels.tolist()))).reshape(len(levels), -1).mean(-1)
-    if ax is None:
-        ax = pyplot.subplots(figsize=(4, 4), layout="constrained")[1]
-    if not ax.lines:
-        ax.plot([0, 1], [0, 1], color="0.6", linestyle="--", linewidth=1)
-    ax.plot(levels, covered, label=label)
-    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="level of the interval", ylabel="share of targets covered")
-    if label is not None:
-        ax.legend()
     return ax
 
 

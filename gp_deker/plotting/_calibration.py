@@ -1,0 +1,40 @@
+"""Whether intervals cover what they claim."""
+
+import numpy as np
+import torch
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from ..metrics import Prediction, coverage
+
+
+def plot_reliability(
+    prediction: Prediction,
+    y: ArrayLike | Tensor,
+    *,
+    quantiles: ArrayLike | None = None,
+    label: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw how much of ``y`` central intervals cover against their level. Below the diagonal is overconfident.
+
+    :param prediction: A distribution with the observation noise, ``(mean, std)``, or the predictions for
+        ``quantiles``. Batches are pooled.
+    :param ax: The axes of an earlier call, to compare several predictions.
+    """
+    levels = np.linspace(0.01, 0.99, 99)
+    if quantiles is not None:
+        # The widest interval is that between the outermost quantiles.
+        levels = levels[(levels <= 1 - 2 * max(np.min(quantiles), 1 - np.max(quantiles)) + 1e-12) | (levels == 0.01)]
+    covered = torch.as_tensor(coverage(prediction, y, levels, quantiles=quantiles)).numpy(force=True)
+    if ax is None:
+        ax = pyplot.subplots(figsize=(4, 4), layout="constrained")[1]
+    if not ax.lines:
+        ax.plot([0, 1], [0, 1], color="0.6", linestyle="--", linewidth=1)
+    ax.plot(levels, covered.reshape(len(levels), -1).mean(-1), label=label)
+    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="level of the interval", ylabel="share of targets covered")
+    if label is not None:
+        ax.legend()
+    return ax
