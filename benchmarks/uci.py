@@ -45,7 +45,7 @@ def botorch_kernel(ard_num_dims: int) -> Kernel:
 
 #: For each fit: its keywords, and the rows of the table that it gives.
 FITS = {
-    "default": ({}, ["Regressor", "NNGP", "NTK", "DEKER"]),
+    "default": ({}, ["Regressor", "NNGP", "NTK", "DEKER", "Sine NNGP"]),
     "matern": ({"kernel": MaternKernel}, ["Matérn, calibrated", "Matérn"]),
     "botorch": ({"kernel": botorch_kernel}, ["BoTorch, calibrated", "BoTorch"]),
     "exact": ({"route": "exact"}, ["Regressor, exact route"]),
@@ -55,9 +55,10 @@ FITS = {
 def predictions(regressor: InfiniteWidthRegressor, x: Array) -> Iterator[tuple[Array, Array]]:
     """The regressor's, and then those of each kernel alone and uncalibrated, from the same fit."""
     yield regressor.predict(x, return_std=True)
-    whole = regressor._ensemble
+    whole, varies = regressor._ensemble, regressor._encoding.standardizer.varies
+    is_scored = np.isin(np.arange(len(whole._rows.x)), whole._scored)
     for member in whole.members:
-        regressor._ensemble = Ensemble([member], whole._rows, regressor._features.varies, calibrate=False)
+        regressor._ensemble = Ensemble([member], whole._rows, is_scored, varies).without_calibration()
         yield regressor.predict(x, return_std=True)
 
 

@@ -42,17 +42,8 @@ def keeping_earlier_fit(estimator: BaseEstimator) -> Iterator[None]:
 
 def forget_fit(estimator: BaseEstimator) -> None:
     """An earlier fit may have left attributes that the next does not set."""
-    for name in (
-        "estimators_",
-        "_ensemble",
-        "_column_names",
-        "relevances_",
-        "weights_",
-        "route_",
-        "y_mean_",
-        "y_scale_",
-    ):
-        vars(estimator).pop(name, None)
+    for name in [name for name in vars(estimator) if name.endswith("_") or name in ("_ensemble", "_column_names")]:
+        delattr(estimator, name)
 
 
 def check_device(device: str | torch.device) -> torch.device:

@@ -85,6 +85,12 @@ class Encoding:
         """The column that each feature comes from."""
         return np.array([i for i, each in enumerate(self.encoders) if each for _ in each.is_indicator] or [0])
 
+    def shares(self, relevances: Array) -> Array:
+        """Each column's fraction of the features' relevances. Its features have one lengthscale, which counts once."""
+        totals, counts = (np.bincount(self.sources, each, len(self.encoders)) for each in (relevances, None))
+        means = totals / counts.clip(1)
+        return means / (means.sum() or 1.0)
+
 
 def _features(encoders: tuple[Quantity | Levels | None, ...], columns: list[Column]) -> Array:
     parts = [encoder(column) for encoder, column in zip(encoders, columns, strict=True) if encoder]

@@ -68,14 +68,17 @@ class Ensemble:
         self._scale = None
         return self
 
-    def loudness(self) -> Array | None:
-        """How many times as large as usual each training row's noise seems to be, unless it seems even."""
+    def loudness(self, x: Array, own: NDArray[np.intp]) -> Array | None:
+        """How many times as large as usual the noise seems to be at each row, unless it seems even.
+
+        :param own: Where this ensemble's training rows are in ``x``.
+        """
         if self._scale is None or not self._scale.local_weight:
             return None
-        factors, others = np.empty(len(self._rows.x)), np.setdiff1d(np.arange(len(self._rows.x)), self._scored)
-        factors[self._scored] = self._scale.left_out()
-        if len(x := self._rows.x[others]):
-            factors[others] = self._scale(self._coordinates(x, self._mean(x)))
+        factors, others = np.empty(len(x)), np.setdiff1d(np.arange(len(x)), own[self._scored])
+        factors[own[self._scored]] = self._scale.left_out()
+        if len(others):
+            factors[others] = self._scale(self._coordinates(x[others], self._mean(x[others])))
         return factors / factors.mean()
 
     def predict(self, x: Array, spread: Spread, t: float | None) -> Gaussian:

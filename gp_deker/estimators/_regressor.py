@@ -43,7 +43,7 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
     mean and covariance of their weighted mixture.
 
     :param kernel: A GPyTorch kernel, a class or function that makes one from ``ard_num_dims``, or a list of those.
-        They see standardised columns, and are copied. By default an NNGP, an NTK and a DEKER.
+        They see standardised columns, and are copied. By default an NNGP, an NTK, a DEKER and a stationary NNGP.
     :param target_transform: ``"log"``, ``"log1p"``, ``"sqrt"``, ``"box-cox"`` with a fitted power, or ``"auto"``,
         which takes any target and transforms it if that pays. Predictions stay in the target's units.
     :param calibrate: Whether to scale each variance by the leave-one-out residuals of nearby rows.
@@ -112,12 +112,7 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
             forget_fit(self)
             columns, targets = read_table(self, X, reset=True), split_targets(y)
             if len(targets) > 1:
-                noises = (
-                    split_targets(noise_variance) if np.ndim(noise_variance) > 1 else [noise_variance] * len(targets)
-                )
-                if len(noises) != len(targets):
-                    raise ValueError(f"noise_variance has {len(noises)} columns. Pass one, or one for each target.")
-                pairs = zip(targets, noises, strict=True)
+                pairs = zip(targets, _one_for_each(noise_variance, len(targets)), strict=True)
                 self.estimators_ = [clone(self).fit(X, target, sample_weight, noise) for target, noise in pairs]
                 self.n_iter_ = max(each.n_iter_ for each in self.estimators_)
                 return self
@@ -152,7 +147,7 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
             parts = [
                 each.predict(X, return_std, return_cov, include_noise=include_noise, t=t) for each in self.estimators_
             ]
-            return _stack(parts, axis=-1)
+            return _stack(parts)
         spread: Spread = "variance" if return_std else "covariance" if return_cov else None
         check_is_fitted(self)
         if (transform := self._transform) is None:
@@ -264,12 +259,8 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         ensemble, self.n_iter_ = train(kernels, rows, subset, varies, search, self.route_, inducing)
         self._ensemble = ensemble if self.calibrate else ensemble.without_calibration()
 
-        # A column's features share one lengthscale, which counts once.
-        relevances = np.bincount(sources, ensemble.relevances, len(columns)) / np.bincount(
-            sources, None, len(columns)
-        ).clip(1)
         names = getattr(self, "_column_names", [f"x{i}" for i in range(len(columns))])
-        self.relevances_ = dict(zip(names, (relevances / (relevances.sum() or 1.0)).tolist(), strict=True))
+        self.relevances_ = dict(zip(names, self._encoding.shares(ensemble.relevances).tolist(), strict=True))
         self.weights_, self.target_power_ = ensemble.weights, 1.0 if transform is None else transform.power
         self.y_mean_, self.y_scale_ = float(target.center), float(target.scale)
 
@@ -301,8 +292,15 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         return values if self._transform is None else self._transform.inverse(values)
 
 
-def _stack(parts: list[Any], axis: int) -> Any:
-    """Arrays, or pairs of them."""
+def _one_for_each(noise_variance: Any, targets: int) -> list[Any]:
+    noises = split_targets(noise_variance) if np.ndim(noise_variance) > 1 else [noise_variance] * targets
+    if len(noises) != targets:
+        raise ValueError(f"noise_variance has {len(noises)} columns. Pass one, or one for each target.")
+    return noises
+
+
+def _stack(parts: list[Any]) -> Any:
+    """Arrays, or pairs of them, along a new last axis."""
     if isinstance(parts[0], tuple):
-        return tuple(np.stack(side, axis) for side in zip(*parts, strict=True))
-    return np.stack(parts, axis)
+        return tuple(np.stack(side, -1) for side in zip(*parts, strict=True))
+    return np.stack(parts, -1)

@@ -83,6 +83,9 @@ class MergedRows:
     def select(self, rows: NDArray[np.intp]) -> "MergedRows":
         return replace(self, **{field.name: getattr(self, field.name)[rows] for field in fields(self)})
 
+    def louder(self, factors: Array | float) -> "MergedRows":
+        return replace(self, loudness=self.loudness * factors)
+
     def similarities(self, x: Array, width: float) -> csr_array:
         """``x``'s rows by these rows: 1 where they are equal, falling as a Gaussian of their distance."""
         with GLOBAL_STATE_LOCK:

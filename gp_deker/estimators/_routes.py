@@ -46,7 +46,7 @@ def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: i
 
 def check_subset(kernels: Sequence[Kernel], rows: int, device: torch.device) -> None:
     # Other kernels keep their intermediate matrices for the backward pass.
-    matrices = 5 if all(map(own_kernels, kernels)) else 20
+    matrices = max(5 if all(map(own_kernels, kernels)) else 20, len(kernels) + 2)
     require_memory(8 * matrices * rows**2, device, f"Fitting on {rows} rows", "Lower subset_size.")
 
 

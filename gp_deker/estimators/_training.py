@@ -1,6 +1,5 @@
 """The steps from standardised rows to a regressor's ensemble."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,18 +34,19 @@ def train(
     """:param subset: The rows that hyperparameters are fitted on, in random order."""
     members, iterations = [Member(kernel, search.device) for kernel in kernels], []
 
-    def fitted(chosen: NDArray[np.intp], loudness: Array | float) -> Ensemble:
-        loud = replace(rows, loudness=rows.loudness * loudness)
+    def fitted(chosen: NDArray[np.intp], given: MergedRows, route: Route, loudness: Array | float) -> Ensemble:
+        """Fitted on the ``chosen`` rows, and conditioned on the ``given`` ones."""
         for member in tqdm(members, desc=f"{route} route, kernels", disable=not search.progress):
-            iterations.append(member.fit(loud.select(np.sort(chosen)), search))
-        groups = Groups.of(rows, float(np.mean([member.noise_correlation for member in members])))
+            iterations.append(member.fit(rows.louder(loudness).select(np.sort(chosen)), search))
+        groups = Groups.of(given, float(np.mean([member.noise_correlation for member in members])))
         for member in members:
-            member.condition(loud, groups, route, inducing)
-        return Ensemble(members, rows, groups.is_first, varies, loudness)
+            member.condition(given.louder(loudness), groups, route, inducing)
+        return Ensemble(members, given, groups.is_first, varies, loudness)
 
-    ensemble = fitted(subset[:_FIRST_ROWS], 1.0)
+    is_final = len(rows.x) <= min(len(subset), _FIRST_ROWS)
+    ensemble = fitted(subset[:_FIRST_ROWS], rows.select(np.sort(subset)), route if is_final else "exact", 1.0)
     # The first residuals show where the noise is loud, unless the user has said so. Those rows then count for less.
-    loudness = None if rows.known.any() else ensemble.loudness()
-    if loudness is not None or len(subset) > _FIRST_ROWS:
-        ensemble = fitted(subset, 1.0 if loudness is None else loudness)
+    loudness = None if rows.known.any() else ensemble.loudness(rows.x, np.sort(subset))
+    if loudness is not None or not is_final:
+        ensemble = fitted(subset, rows, route, 1.0 if loudness is None else loudness)
     return Trained(ensemble, max(iterations))
