@@ -78,7 +78,7 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         target_transform: TransformName | None = None,
         calibrate: bool = True,
         route: Route = "auto",
-        subset_size: int = 4000,
+        subset_size: int = 3000,
         num_inducing: int = 4000,
         max_iter: int = 200,
         device: str | torch.device = "cpu",
