@@ -14,6 +14,8 @@ _NEIGHBORS = 30
 # How much of a factor may come from the neighbours. The rest is kept back for an outlier in a quiet region: it leaves
 # no trace in the training rows, and would cost more than all the sharpness there has gained.
 _LOCAL_WEIGHTS = (0.0, 1 / 3, 2 / 3)
+# For the same reason, the least weight is taken that comes within this many nats a row of the best.
+_SLIGHT_GAIN = 0.01
 _LEVEL = 0.95
 # Most errors may be 0, or a few enormous, and neither should set the width of all intervals.
 _CORRECTIONS = 0.5, 2.0
@@ -34,14 +36,15 @@ class VarianceScale:
 
     @classmethod
     def of(cls, coordinates: Array, squares: Array, hyperparameters_per_row: float) -> "VarianceScale":
-        """Takes the local weight with the best log score, corrected so that 95% intervals cover 95% of the rows.
+        """Takes a local weight by its log score, corrected so that 95% intervals cover 95% of the rows.
 
         :param hyperparameters_per_row: Each left-out row helped to choose them, which makes its error a little too
             small.
         """
         candidates = [cls(coordinates, squares, weight) for weight in _LOCAL_WEIGHTS]
         factors = [candidate.left_out() for candidate in candidates]
-        best = np.argmin([np.log(each).mean() + np.log((squares / each).mean() + 1e-12) for each in factors])
+        losses = np.array([np.log(each).mean() + np.log((squares / each).mean() + 1e-12) for each in factors]) / 2
+        best = np.argmax(losses <= losses.min() + _SLIGHT_GAIN)
         scores = np.sort(squares / factors[best])
         rank = math.ceil(_LEVEL * (len(scores) + 1))
         # A small table has no 95% quantile, and the worst residual alone is too poor an estimate of it.
