@@ -29,7 +29,7 @@ _format_1.register_old_names()
 
 
 def __getattr__(name: str) -> ModuleType:
-    # This one needs matplotlib, which is optional, so it is imported at its first use.
-    if name == "plotting":
-        return importlib.import_module(".plotting", __name__)
+    # These need optional packages, so they are imported at their first use.
+    if name in ("botorch", "plotting"):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

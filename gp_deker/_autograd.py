@@ -13,11 +13,17 @@ from torch.utils.checkpoint import checkpoint
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
+_FIRST_ONLY = (
+    "gp_deker computes first derivatives only for matrix-free kernels, networks with positions, gradient flow, the "
+    "variances of many test points at once, and jacobian(..., vectorize=True)"
+)
+_REMEDY = "Use matrix_free=False, fewer test points, vectorize=False"
+
 
 def value_and_slope(function: Callable[[Tensor], Tensor], point: Tensor) -> tuple[Tensor, Tensor]:
     """An elementwise function and its derivative. Both are differentiable if grad mode is on."""
     # torch.func is slower and fails in a checkpoint, but it alone works in inference mode and in its own transforms.
-    if torch.is_inference_mode_enabled() or point.is_inference() or not _can_save_plainly():
+    if torch.is_inference_mode_enabled() or point.is_inference() or is_forward_mode(point) or not _can_save_plainly():
         value, pullback, *_ = torch.func.vjp(function, point)
         return value, pullback(torch.ones_like(value))[0]
     keep_graph = torch.is_grad_enabled()
@@ -64,24 +70,30 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager[An
     return torch.autocast(device.type, enabled=False) if is_autocast(device) else contextlib.nullcontext()
 
 
+def is_forward_mode(tensor: Tensor) -> bool:
+    """Whether a forward-mode derivative is being taken, in anything."""
+    # Outside forward mode unpacking returns the tensor itself.
+    return not torch.jit.is_tracing() and unpack_dual(tensor).primal is not tensor
+
+
 def refuse_forward_mode(*inputs: Tensor) -> None:
     """Raise if a forward-mode derivative is being taken in any of these. The formulas would drop parts of it."""
-    # Outside forward mode unpacking returns the tensor itself, which is far quicker to learn than the rest.
-    if not torch.jit.is_tracing() and unpack_dual(inputs[0]).primal is not inputs[0]:
+    if is_forward_mode(inputs[0]):
         _NoForwardMode.apply(*inputs)
 
 
 def refuse_second_derivative() -> NoReturn:
-    raise RuntimeError(
-        "gp_deker computes first derivatives only: several of its kernels have a cusp where two rows coincide, and "
-        "no second derivative exists there. Use a first-order or quasi-Newton method, or take finite differences "
-        "of the gradient."
-    )
+    raise RuntimeError(f"{_FIRST_ONLY}. {_REMEDY}, or take finite differences of the gradient.")
 
 
 def first_order(result: Tensor) -> Tensor:
     """Return ``result``, such that differentiating any of its gradients raises."""
     return _FirstOrder.apply(result) if result.requires_grad and not torch.jit.is_tracing() else result
+
+
+def refusing_zeros(like: Tensor) -> Tensor:
+    """Zeros whose derivative in ``like`` raises."""
+    return _NoSecondDerivative.apply(torch.zeros_like(like), like)
 
 
 class _NoForwardMode(torch.autograd.Function):
@@ -98,8 +110,7 @@ class _NoForwardMode(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *directions: Tensor) -> NoReturn:
         raise RuntimeError(
-            "gp_deker computes first derivatives only, and those in reverse mode. In place of forward mode (jvp, "
-            "jacfwd, hessian), use torch.func.jacrev, torch.func.vjp or backward()."
+            f"{_FIRST_ONLY}, and those in reverse mode. {_REMEDY} or, in place of jvp and jacfwd, torch.func.jacrev."
         )
 
 

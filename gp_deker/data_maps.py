@@ -131,7 +131,7 @@ class Erf(DataMap):
         # Below rounding level the Lipschitz bound is closer to the truth than the subtraction's noise.
         bound = inputs.squared_distance / (rms1 * rms2) / math.pi
         subtracted = super()._versine(inputs, rms1, rms2, data_variance, data_mean)
-        return torch.where(bound < torch.finfo(bound.dtype).eps, bound, subtracted)
+        return inputs._corrected(subtracted, torch.where(bound < torch.finfo(bound.dtype).eps, bound, subtracted))
 
 
 @dataclass(frozen=True, repr=False)
@@ -145,7 +145,7 @@ class Zero(DataMap):
         return torch.zeros_like(inputs.versine)
 
     def sample(self, x: Tensor, size: int, data_variance: Tensor, data_mean: Tensor, normal: _Normal) -> Tensor:
-        return x.new_zeros(len(x), size)
+        return x.new_zeros(*x.shape[:-1], size)
 
 
 _NAMED: dict[str, Callable[[], DataMap]] = {"arccos": ArcCos, "linear": Linear, "rbf": RBF, "erf": Erf, "zero": Zero}

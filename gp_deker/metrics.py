@@ -80,7 +80,7 @@ def _coverage_of_quantiles(levels: Any, values: Any, observed: Any, reach: Any) 
 def _check_quantiles(quantiles: ArrayLike) -> Any:
     levels = np.asarray(quantiles, dtype=np.float64)
     if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
-        raise ValueError(f"quantiles must be a list of numbers between 0 and 1; got {quantiles}. For 5%, pass 0.05.")
+        raise ValueError(f"quantiles must be a list of numbers between 0 and 1; got {quantiles!r}. For 5%, pass 0.05.")
     return levels
 
 
@@ -101,7 +101,7 @@ def _read_quantiles(prediction: Any, y: Any, quantiles: ArrayLike) -> tuple[Any,
 def _half_width(level: ArrayLike) -> Any:
     levels = np.asarray(level, dtype=np.float64)
     if not ((levels > 0) & (levels < 1)).all():
-        raise ValueError(f"level must lie between 0 and 1; got level={level}. For 95%, pass 0.95.")
+        raise ValueError(f"level must lie between 0 and 1; got level={level!r}. For 95%, pass 0.95.")
     return norm.ppf((1 + levels) / 2)
 
 

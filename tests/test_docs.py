@@ -9,7 +9,17 @@ from matplotlib import pyplot
 
 from .support import ROOT
 
-PUBLIC_MODULES = ["activations", "data_maps", "distributed", "estimators", "families", "finite", "metrics", "plotting"]
+PUBLIC_MODULES = [
+    "activations",
+    "botorch",
+    "data_maps",
+    "distributed",
+    "estimators",
+    "families",
+    "finite",
+    "metrics",
+    "plotting",
+]
 
 
 def examples(path):

@@ -47,8 +47,8 @@ def test_imports_run_down():
 def test_a_plain_import_gives_the_version_and_every_module():
     script = """
 import sys, gp_deker
-assert "matplotlib" not in sys.modules
-for name in "activations data_maps distributed estimators families finite metrics plotting".split():
+assert "matplotlib" not in sys.modules and "botorch" not in sys.modules
+for name in "activations botorch data_maps distributed estimators families finite metrics plotting".split():
     assert getattr(gp_deker, name).__all__
 assert not hasattr(gp_deker, "nothing")
 print(gp_deker.__version__)

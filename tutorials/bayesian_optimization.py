@@ -1,26 +1,26 @@
-"""Bayesian optimisation of Hartmann-6 in BoTorch, with its default kernel, its infinite-width kernel and ours."""
+"""Bayesian optimisation of Hartmann-6 in BoTorch, with its default kernel and with make_covar_module's."""
 
 # %%
 import argparse
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from botorch import fit_gpytorch_mll
 from botorch.acquisition import LogExpectedImprovement
 from botorch.models import SingleTaskGP
-from botorch.models.kernels import InfiniteWidthBNNKernel
-from botorch.models.transforms import Normalize
 from botorch.optim import optimize_acqf
 from botorch.test_functions import Hartmann
 from gpytorch import ExactMarginalLogLikelihood
-from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.kernels import Kernel
 from matplotlib import pyplot
 from torch.quasirandom import SobolEngine
 from tqdm.auto import tqdm
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel
+from gp_deker.botorch import make_covar_module
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="one short step, to check that the script runs")
@@ -38,17 +38,16 @@ objective = Hartmann(dim=6, negate=True)
 # %% None stands for BoTorch's default, an RBF kernel with a prior on its lengthscales.
 kernels: dict[str, Callable[[], Kernel | None]] = {
     "BoTorch default": lambda: None,
-    "BoTorch infinite-width": lambda: ScaleKernel(InfiniteWidthBNNKernel(depth=3)),
-    "NNGP": lambda: ScaleKernel(NNGPKernel(activation=options.activation, ard_num_dims=6)),
-    "NTK": lambda: ScaleKernel(NTKernel(ard_num_dims=6)),
-    "DEKER": lambda: ScaleKernel(DEKERKernel(ard_num_dims=6)),
+    "make_covar_module": lambda: make_covar_module(6),
+    "NNGP": lambda: make_covar_module(6, partial(NNGPKernel, activation=options.activation)),
+    "NTK": lambda: make_covar_module(6, NTKernel),
+    "DEKER": lambda: make_covar_module(6, DEKERKernel),
 }
 
 
-# %% One step is stock BoTorch. The infinite-width kernels have an origin, so their box is centred on zero.
+# %% One step is stock BoTorch. This function's inputs are in the unit cube already.
 def propose(x: torch.Tensor, y: torch.Tensor, kernel: Kernel | None) -> torch.Tensor:
-    box = Normalize(6, bounds=objective.bounds, center=0.5 if kernel is None else 0.0)
-    model = SingleTaskGP(x, y.unsqueeze(-1), covar_module=kernel, input_transform=box)
+    model = SingleTaskGP(x, y.unsqueeze(-1), covar_module=kernel)
     likelihood = ExactMarginalLogLikelihood(model.likelihood, model)
     fit_gpytorch_mll(likelihood, optimizer_kwargs={"options": {"maxiter": max_iter}})
     acquisition = LogExpectedImprovement(model, best_f=y.max())

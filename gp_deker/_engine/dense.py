@@ -5,18 +5,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import first_order, is_autocast
+from .._autograd import first_order, is_autocast, is_forward_mode, refuse_forward_mode
 from .._memory import require_memory
 from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER, Runner
 from .._positions.recursion import AnyRecursion, SpatialRecursion
+from .._recursions.higher_order import plain_entries
 from .generated import LoopRunner
 from .generated_inputs import packed_rows, paired_entries
 from .generated_tiles import GeneratedTiling
+from .higher_order import with_higher_derivatives
 from .packing import PackedRows
 from .recomputed import batch_shape_of, compute
 from .spatial_tiles import SpatialTiling
 from .tiles import Tiling, tile_budget
+
+
+def differentiable(
+    recursion: AnyRecursion, x1: Tensor, x2: Tensor, hyperparameters: dict[str, Tensor], run: Runner, *, diag: bool
+) -> Tensor:
+    """:func:`between`, with second and forward-mode derivatives unless the network has positions."""
+    names, inputs = list(hyperparameters), [*hyperparameters.values(), *([x1] if x1 is x2 else [x1, x2])]
+    if isinstance(recursion, SpatialRecursion):
+        refuse_forward_mode(*inputs)
+        return between(recursion, x1, x2, hyperparameters, run, diag=diag)
+
+    def arguments(flat: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        return flat[len(names)], flat[-1], dict(zip(names, flat, strict=False))
+
+    def plain(*flat: Tensor) -> Tensor:
+        return plain_entries(recursion, *arguments(flat), diag=diag)
+
+    if is_forward_mode(x1):
+        return plain(*inputs)
+    return with_higher_derivatives(lambda *flat: between(recursion, *arguments(flat), run, diag=diag), plain, inputs)
 
 
 def between(

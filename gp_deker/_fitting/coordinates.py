@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from gpytorch.constraints import Interval
-from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from numpy.typing import NDArray
 from torch import Tensor
@@ -21,7 +20,7 @@ class _Coordinate:
 
     parameter: torch.nn.Parameter
     constraint: Interval | None
-    unit: float
+    unit: Tensor | float
     #: Entries along the last dimension with the same number, from 0 on, are one coordinate.
     ties: Tensor | None
 
@@ -64,10 +63,9 @@ class _Coordinate:
 class Coordinates:
     """All of a model's parameters that require a gradient."""
 
-    def __init__(self, model: ExactGP, target_scale: float, ties: Mapping[Tensor, Tensor]) -> None:
-        of_means = {each for module in model.modules() if isinstance(module, Mean) for each in module.parameters()}
+    def __init__(self, model: ExactGP, units: Mapping[Tensor, Tensor | float], ties: Mapping[Tensor, Tensor]) -> None:
         self._parts = [
-            _Coordinate(parameter, constraint, target_scale if parameter in of_means else 1.0, ties.get(parameter))
+            _Coordinate(parameter, constraint, units.get(parameter, 1.0), ties.get(parameter))
             for _, parameter, constraint in model.named_parameters_and_constraints()
             if parameter.requires_grad
         ]

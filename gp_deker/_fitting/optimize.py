@@ -18,7 +18,7 @@ from .._warnings import silenced
 from .coordinates import Coordinates, Vector
 from .likelihood import NUMERICAL_FAILURES, evidence
 from .search import NOISY, Patience, Search
-from .start import scale_to_data, target_variance
+from .start import natural_units, scale_to_data, target_variance
 from .stochastic import LogDensity
 
 
@@ -35,7 +35,7 @@ class Optimizer:
         self._points = model.train_targets.numel()
         scale = math.sqrt(target_variance(model.train_targets.double().flatten()))
         self._log_scale = math.log(scale)
-        self._coordinates, self.density = Coordinates(model, scale, ties or {}), LogDensity()
+        self._coordinates, self.density = Coordinates(model, natural_units(model, scale), ties or {}), LogDensity()
         self._originals = [parameter.detach().clone() for parameter in self._coordinates.parameters]
         self._failure: Exception | str = "Its gradient is not finite."
 

@@ -7,12 +7,13 @@ import torch
 from gpytorch import Module
 from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from gpytorch.means import ConstantMean
+from gpytorch.means import ConstantMean, Mean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._dependencies.lazy_kernels import diagonal
 from ..kernels import DEKERKernel
+from ..kernels._base import RecursiveKernel, own_kernels
 from ..kernels._hyperparameter import learnable_value
 from ..kernels._network import NetworkKernel
 from .likelihood import training_prior
@@ -71,8 +72,24 @@ def _lengthscale(kernel: Kernel, x: Tensor) -> Tensor:
     spread = target_variance(x.mT.to(kernel.dtype)).unsqueeze(-2)
     if kernel.lengthscale.size(-1) != spread.size(-1):
         spread = spread.mean(-1, keepdim=True)
-    # Network kernels divide by the number of features themselves.
-    return spread.sqrt() * (1.0 if isinstance(kernel, NetworkKernel) else math.sqrt(x.size(-1)))
+    # These kernels divide by the number of features themselves.
+    divides = isinstance(kernel, NetworkKernel) or (isinstance(kernel, DEKERKernel) and kernel.constant_variance)
+    return spread.sqrt() * (1.0 if divides else math.sqrt(x.size(-1)))
+
+
+@torch.no_grad()
+def natural_units(model: ExactGP, target_scale: float) -> dict[Tensor, Tensor | float]:
+    """For the parameters that are measured in the data's units, a step that is neither tiny nor huge."""
+    means = (module for module in model.modules() if isinstance(module, Mean))
+    units: dict[Tensor, Tensor | float] = {each: target_scale for mean in means for each in mean.parameters()}
+    if any("origin" in kernel._learnable for kernel in own_kernels(model)):
+        covariance = training_prior(model).lazy_covariance_matrix
+        is_lazy = isinstance(covariance, LazyEvaluatedKernelTensor)
+        for kernel, x in with_inputs(covariance.kernel, covariance.x1) if is_lazy else ():
+            if (origin := getattr(kernel, "raw_origin", None)) is not None:
+                spread = target_variance(x.flatten(0, -2).mT.double()).sqrt()
+                units[origin] = spread if len(spread) == origin.size(-1) else spread.mean()
+    return units
 
 
 def _amplify(kernel: Kernel, factor: Tensor) -> None:
@@ -84,11 +101,10 @@ def _amplify(kernel: Kernel, factor: Tensor) -> None:
         _amplify(child, factor)
 
     powers: dict[str, float] = {}
-    if isinstance(kernel, NetworkKernel):
-        powers = {"bias_variance": 1, "lengthscale": -0.5} if kernel._is_homogeneous else {}
+    if isinstance(kernel, RecursiveKernel) and kernel._is_homogeneous:
+        powers = {"bias_variance": 1, "lengthscale": -0.5}
     elif isinstance(kernel, DEKERKernel):
-        homogeneous = kernel.family._homogeneous and kernel.data_map._homogeneous
-        powers = {"bias_variance": 1, "lengthscale": -0.5} if homogeneous else {"data_variance": 1, "data_mean": 0.5}
+        powers = {"data_variance": 1, "data_mean": 0.5}
     for name, power in powers.items():
         _set(kernel, name, learnable_value(kernel, name) * factor[..., None, None] ** power)
 

@@ -10,9 +10,13 @@ from torch import Tensor
 
 from .._autograd import value_and_slope
 from .._warnings import warn_numerical
-from .stages import Runner, Stage
+from .plain import PlainRunner, with_value
+from .records import detached
+from .stages import EAGER, Runner, Stage
 
 MAX_ITERATIONS = 100
+# Derivatives of a fixed point up to this order are right, under a plain runner.
+_HIGHEST_ORDER = 3
 
 
 class Point(NamedTuple):
@@ -56,6 +60,13 @@ def solve(
     :param moving: 1 for the entries to solve for, and 0 for those to hold at their start.
     :param noise_power: The update's rounding error is about ``eps * value ** noise_power``.
     """
+    if isinstance(run, PlainRunner):
+        with torch.no_grad():
+            fixed = detached((start, left, right))
+            found = solve(update, *fixed, EAGER, moving=moving, upper=upper, noise_power=noise_power)
+        return found._replace(
+            value=_with_higher_derivatives(update, start._replace(value=found.value), left, right, run)
+        )
     step = _NewtonStep(update, noise_power, unbounded=upper == math.inf)
     with torch.no_grad():
         below, above = run.inline(_Bracket(upper), start.value)
@@ -86,6 +97,18 @@ def _with_implicit_gradient(root: Tensor, image: Tensor, slope: Tensor, moving: 
     """By the implicit function theorem, a change of the update moves the fixed point by that over 1 - slope."""
     gain = torch.where((slope < 1) & (moving > 0), 1 / (1 - slope), 0.0)
     return torch.addcmul(root, gain, image - image.detach())
+
+
+def _with_higher_derivatives(update: Stage, root: Point, left: Any, right: Any, run: PlainRunner) -> Tensor:
+    """Each Newton step from the root leaves it where it is, and makes one more order of its derivatives right."""
+    with torch.no_grad():
+        slope = _Linearize(update)(*detached((root, left, right))).slope
+    # Tied rows are held on a root that may be unstable. The kernel then jumps beside them.
+    run.has_cusp |= bool((slope >= 1).any())
+    gain, value = torch.where(slope < 1, 1 / (1 - slope), 0.0), root.value
+    for _ in range(_HIGHEST_ORDER):
+        value = with_value(value + gain * (update(root._replace(value=value), left, right) - value), root.value)
+    return value
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class GaussianPair:
     @cached_property
     def angle(self) -> Tensor:
         """The arc cosine of the correlation. At 0 and π its derivative is the symmetric one, zero."""
-        angle, sine = self._detached_angle_and_sine
+        angle, sine = self._angle_and_sine
         if not self.versine.requires_grad:
             return angle
         slope = torch.where(sine > 0, sine.reciprocal(), 0.0)
@@ -77,16 +77,24 @@ class GaussianPair:
         self._integrals = left, right
         return self
 
+    def _like(self, std1: Tensor, std2: Tensor, versine: Tensor, coversine: Tensor | None) -> "GaussianPair":
+        return GaussianPair(std1, std2, versine, coversine)
+
+    def _corrected(self, formula: Tensor, value: Tensor) -> Tensor:
+        """``value``, which differs from ``formula`` by rounding and has its first derivatives."""
+        return value
+
     def _scaled(self, factor: float) -> "GaussianPair":
-        return GaussianPair(factor * self.std1, factor * self.std2, self.versine, self._coversine)
+        return self._like(factor * self.std1, factor * self.std2, self.versine, self._coversine)
 
     def _reflected(self) -> "GaussianPair":
         """The pair ``(u, -v)``."""
         coversine = 2 - self.versine if self._coversine is None else self._coversine
-        return GaussianPair(self.std1, self.std2, coversine, self.versine)
+        return self._like(self.std1, self.std2, coversine, self.versine)
 
     @cached_property
-    def _detached_angle_and_sine(self) -> tuple[Tensor, Tensor]:
+    def _angle_and_sine(self) -> tuple[Tensor, Tensor]:
+        """As constants."""
         versine = self.versine.detach()
         sine = _sine_squared(versine, None if self._coversine is None else self._coversine.detach()).sqrt_()
         return torch.atan2(sine, 1 - versine), sine
@@ -95,7 +103,7 @@ class GaussianPair:
         """``versine - strength·(sin θ - θ cos θ)/π``: the versine after a piecewise linear activation."""
         # The bracket is stationary in θ at fixed cos θ, so holding θ constant gives the exact first derivative
         # and keeps the singular derivatives of the square root and the arc tangent out of the graph.
-        angle, sine = self._detached_angle_and_sine
+        angle, sine = self._angle_and_sine
         return torch.add(self.versine, torch.addcmul(sine - angle, angle, self.versine), alpha=-strength / math.pi)
 
 

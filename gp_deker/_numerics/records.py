@@ -48,6 +48,10 @@ def flatten(record: Any) -> list[Tensor]:
     return [] if record is None else [record]
 
 
+def detached(record: Record) -> Record:
+    return Layout.of(record).fill(tensor.detach() for tensor in flatten(record))
+
+
 def map_tensors(function: Callable[..., Tensor], record: Record, *others: Record) -> Record:
     """A record of the function's results on each tensor, and on the same field of any other records."""
     if isinstance(record, tuple):

@@ -71,7 +71,7 @@ class Data(Layer):
         return state._replace(data=data, data_at_zero=at_zero), DataTerms(norm, safe_sqrt(data.square), variance, mean)
 
     def pairs(self, state: PairState, left: DataTerms, right: DataTerms) -> PairState:
-        inputs = GaussianPair(left.norm, right.norm, state.versine, state.coversine)
+        inputs = state.pair(left.norm, right.norm)
         parameters = left.data_variance, left.data_mean
         versine = self.data_map._versine(inputs, left.rms, right.rms, *parameters)
 
@@ -120,8 +120,7 @@ class Update(Layer):
 
     def pairs(self, state: PairState, left: UpdateTerms, right: UpdateTerms) -> PairState:
         assert state.source_versine is not None
-        pair = GaussianPair(left.std, right.std, state.versine, state.coversine)
-        pair = pair._with_integrals(left.integrals, right.integrals)
+        pair = state.pair(left.std, right.std)._with_integrals(left.integrals, right.integrals)
         versine = self.family._versine(pair, state.source_versine, left.family, right.family)
         if self.magnify:
             versine = self._magnified(versine, pair, state.source_versine, left.family, right.family)

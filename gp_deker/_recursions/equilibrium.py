@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._numerics.fixed_point import Point, Solution, solve
 from .._numerics.pair import safe_sqrt
+from .._numerics.plain import PlainRunner
 from .._numerics.stages import Runner
 from .layer import Hyperparameters, Layer, PairState, RowState
 from .ties import hold_ties
@@ -57,7 +58,7 @@ class Equilibrium:
         :param cusp: Whether small versines are both computed and needed to the accuracy of an angle.
         :param guess: The solution to rounding, if an earlier pass has found it.
         """
-        update = _VersineUpdate(self.layer)
+        update = _VersineUpdate(self.layer, state.plain)
         with torch.no_grad():
             start, moving = run.inline(update.start, state, left, right, guess)
         point = Point(start, state.source_versine)
@@ -79,9 +80,11 @@ class _VarianceUpdate:
 @dataclass(frozen=True)
 class _VersineUpdate:
     layer: Layer
+    plain: PlainRunner | None
 
     def __call__(self, point: Point, left: Any, right: Any) -> Tensor:
-        return self.layer.pairs(PairState(point.value, source_versine=point.constants), left, right).versine
+        state = PairState(point.value, source_versine=point.constants, plain=self.plain)
+        return self.layer.pairs(state, left, right).versine
 
     def start(self, state: PairState, left: Any, right: Any, guess: Tensor | None) -> tuple[Tensor, Tensor]:
         """Where the search starts, and which values it moves."""

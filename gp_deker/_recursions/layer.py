@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._numerics.pair import safe_sqrt
+from .._numerics.pair import GaussianPair, safe_sqrt
+from .._numerics.plain import PlainPair, PlainRunner
 from .._numerics.records import Record, map_tensors
 from ..activations._base import Nonlinearity
 
@@ -63,6 +64,13 @@ class PairState(NamedTuple):
     untied: Tensor | None = None
     #: Whether the input rows are exactly opposite, if any are.
     opposite: Tensor | None = None
+    #: Set only while derivatives beyond the first are wanted.
+    plain: PlainRunner | None = None
+
+    def pair(self, std1: Tensor, std2: Tensor) -> GaussianPair:
+        if self.plain is None:
+            return GaussianPair(std1, std2, self.versine, self.coversine)
+        return PlainPair(std1, std2, self.versine, self.coversine, self.plain)
 
 
 class Layer(ABC):

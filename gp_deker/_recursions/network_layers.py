@@ -22,13 +22,13 @@ class FinitePass(NamedTuple):
     #: The inputs over the lengthscale and over the root of their number of features.
     inputs: Tensor
     #: The square root of each variance, under the variance's name.
-    stds: Mapping[str, float]
+    stds: Mapping[str, float | Tensor]
     #: Applies the network's next matrix of standard normal weights.
     apply_weights: Callable[[Tensor], Tensor]
 
     def linear(self, parts: list[Tensor], biased: bool) -> Tensor:
         """The next weights, applied to these parts side by side."""
-        bias = [torch.full_like(self.inputs[..., :1], self.stds["bias_variance"])] if biased else []
+        bias = [self.stds["bias_variance"] * torch.ones_like(self.inputs[..., :1])] if biased else []
         return self.apply_weights(torch.cat([*parts, *bias], dim=-1))
 
 
@@ -105,8 +105,7 @@ class Activate(NetworkLayer):
     def pairs(self, state: PairState, left: ActivationTerms | None, right: ActivationTerms | None) -> PairState:
         if left is None or right is None:
             left = right = _ANY_SCALE
-        pair = GaussianPair(left.std, right.std, state.versine, state.coversine)
-        pair = pair._with_integrals(left.integrals, right.integrals)
+        pair = state.pair(left.std, right.std)._with_integrals(left.integrals, right.integrals)
         versine = self.activation._versine(pair, left.rms, right.rms)
         if self.magnify:
             versine = magnified_versine(lambda zoom: self._versine_at(zoom, pair), versine, squared_separation(pair))

@@ -172,7 +172,7 @@ class Recursion:
             steps = _steps(self.layers, left, right)
         else:
             state, solution = self.solve_entries(state, left, right, run, known)
-            state, steps = PairState(solution.value, source_versine=state.source_versine), []
+            state, steps = PairState(solution.value, source_versine=state.source_versine, plain=state.plain), []
             if (layer := self.equilibrium.tangent_layer) is not None:
                 steps.append(Step(LayerStage(layer, holds_ties=False), left.equilibrium, right.equilibrium, layer.cost))
         steps.append(Step(_scale, left.std, right.std, cost=0))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._numerics.angles import Angles
+from .._numerics.plain import with_value
 from .._numerics.records import map_tensors
 from .layer import Layer, PairState, as_columns
 
@@ -30,7 +31,7 @@ def hold_ties(state: PairState) -> PairState:
     versine = state.versine if state.untied is None else state.versine * state.untied.detach()
     if state.opposite is not None:
         versine = versine.masked_fill(state.opposite & (versine > 2 - 32 * torch.finfo(versine.dtype).eps), 2.0)
-    return state._replace(versine=versine)
+    return state._replace(versine=versine if state.plain is None else with_value(state.versine, versine))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ class _TwoSlopes(Activation):
         return pair._versine_after_kink(self._kink)
 
     def _correlation_slope(self, pair: GaussianPair, *unused_scales: Tensor) -> Tensor:
-        return torch.rsub(pair.angle, 1, alpha=self._kink / math.pi)
+        # A straight line has no cusp, which reading the angle would report.
+        return torch.rsub(pair.angle if self._kink else pair.versine, 1, alpha=self._kink / math.pi)
 
 
 @dataclass(frozen=True, repr=False)

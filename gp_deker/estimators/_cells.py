@@ -34,7 +34,7 @@ def kind_of(column: Column) -> Kind:
         return _kind_of_dtype(column.cells.dtype)
     present = column.cells[~without_blanks(column).missing]
     kinds = [_kind_of_cell(cell) for cell in present]
-    commonest = max(sorted(set(kinds)), key=kinds.count, default="number")
+    commonest: Kind = max(sorted(set(kinds)), key=kinds.count) if kinds else "number"
     is_coded = kinds.count("level") > _STRAY_SHARE * len(kinds) and len(set(map(str, present))) <= _FEW_VALUES
     return "level" if is_coded else commonest
 

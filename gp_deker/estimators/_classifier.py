@@ -136,8 +136,8 @@ class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
             subset = np.sort(check_random_state(self.random_state).permutation(rows)[:subset_size])
             check_subset([kernel], len(subset), labels.device)
             model = OneHotGP(kernel, self._rows[subset], one_hot(labels)[subset].T)
-            is_table = isinstance(self._preparation, Encoding)
-            sources = self._preparation.sources if is_table else np.arange(self._rows.size(-1))
+            preparation = self._preparation
+            sources = preparation.sources if isinstance(preparation, Encoding) else np.arange(self._rows.size(-1))
             self.n_iter_ = Search(max_iter, self.progress, labels.device, sources, self.kernel is not None).run(model)
         kernel.eval()
         with torch.no_grad(), full_precision(labels.device):

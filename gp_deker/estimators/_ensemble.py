@@ -120,7 +120,7 @@ class Ensemble:
         residuals, used = np.zeros(len(self._rows.x)), np.unique(near.indices)
         residuals[used] = self._rows.y[used] - self._mean(self._rows.x[used])
         repeats = Repeats.of(self._rows, near, residuals, sum(self._noise))
-        shared, of_mean = repeats.trust * self._noise.shared, repeats.blend(sum(self._noise)) / repeats.count
+        shared, of_mean = repeats.trust * self._noise.shared, repeats.blend(sum(self._noise)) / repeats.counts
         pull, signal = shared / (shared + of_mean), prediction.signal
         if signal is not None:
             signal = _plus_diagonal(_scaled(signal, 1 - pull), pull * of_mean)

@@ -74,6 +74,8 @@ class RepeatsLikelihood(GaussianLikelihood):
     Independent rows have a scatter equal to the noise, and copies have none.
     """
 
+    noise: Tensor
+
     def __init__(self, rows: MergedRows, x: Tensor) -> None:
         super().__init__(noise_constraint=GreaterThan(NOISE_FLOOR))
         relative, y = x.new_tensor(rows.loudness / rows.weights), x.new_tensor(rows.y)

@@ -41,7 +41,7 @@ class Measurements(NamedTuple):
 
     def distinct(self) -> "Measurements":
         first, labels = _equal_rows(np.column_stack([self.x, self.y, self.known]))
-        return self.select(first)._replace(weights=np.bincount(labels, self.weights))
+        return self.select(first)._replace(weights=_sums(labels, self.weights))
 
     def select(self, rows: NDArray[np.intp]) -> "Measurements":
         return Measurements(*(each[rows] for each in self))
@@ -69,9 +69,9 @@ class MergedRows:
         first, labels = _equal_rows(
             np.column_stack([measured.x, measured.y if measured.known.any() else measured.known])
         )
-        weights, distinct = np.bincount(labels, measured.weights), np.bincount(labels)
-        means = np.bincount(labels, measured.weights * measured.y) / weights
-        deviations = np.bincount(labels, measured.weights * (measured.y - means[labels]) ** 2) / weights
+        weights, distinct = _sums(labels, measured.weights), np.bincount(labels)
+        means = _sums(labels, measured.weights * measured.y) / weights
+        deviations = _sums(labels, measured.weights * (measured.y - means[labels]) ** 2) / weights
         # Where the targets differ, equal ones among them are chance, as with counts.
         counts = np.where(distinct > 1, np.maximum(weights, distinct), 1.0)
         squares, freedom = deviations * counts, counts - 1
@@ -112,7 +112,8 @@ class Groups(NamedTuple):
         near = rows.similarities(rows.x, NEAR)
         pairs = near.tocoo()
         degrees = np.where(pairs.row == pairs.col, 1.0, noise_correlation * pairs.data)
-        members = torch.sparse_coo_tensor(np.array([pairs.row, pairs.col]), degrees, near.shape, check_invariants=True)
+        places = torch.tensor(np.array([pairs.row, pairs.col]))
+        members = torch.sparse_coo_tensor(places, torch.tensor(degrees), near.shape, check_invariants=True)
         is_first = np.ones(len(rows.x), dtype=bool)
         for row, other in zip(pairs.row[degrees > 0.5], pairs.col[degrees > 0.5], strict=True):
             is_first[row] &= other >= row or not is_first[other]
@@ -124,7 +125,7 @@ class Repeats(NamedTuple):
     """For each new row, what the training rows at its place say. Where there are none, ``trust`` is 0."""
 
     trust: Array
-    count: Array
+    counts: Array
     #: Their mean residual, and their variance around it.
     residual: Array
     scatter: Array
@@ -148,6 +149,10 @@ class Repeats(NamedTuple):
     def blend(self, noise: Array | float) -> Array:
         """The noise of one more measurement, given that which was expected."""
         return self.scatter**self.trust * noise ** (1 - self.trust)
+
+
+def _sums(labels: NDArray[np.intp], values: Array) -> Array:
+    return np.bincount(labels, values).astype(np.float64)
 
 
 def _trust(freedom: Array) -> Array:

@@ -95,7 +95,7 @@ def read_amounts(name: str, values: Any, rows: int) -> Array:
     return amounts
 
 
-def _from_series(series: nw.Series[Any]) -> Column:
+def _from_series(series: Any) -> Column:
     is_categorical = series.dtype in (nw.Categorical, nw.Enum)
     cells = np.array(series.to_list(), dtype=object) if is_categorical else series.to_numpy()
     name = series.name.item() if isinstance(series.name, np.generic) else series.name

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._checks import check_depth, check_finite
 from .._dependencies.lazy_kernels import unscaled
+from .._numerics.sphere import lift_to_sphere
 
 Base = TypeVar("Base")
 
@@ -45,10 +46,12 @@ def check_data(x: Tensor, y: Tensor) -> None:
 
 
 class InputScaling(torch.nn.Module):
-    """Selects a kernel's active columns and divides them by a copy of its lengthscale."""
+    """Selects a kernel's active columns and shifts and scales them by copies of its origin and lengthscale."""
 
     lengthscale: Tensor
     active_dims: Tensor | None
+    #: Of the sphere that the rows are lifted to, if they are.
+    radius: float | None = None
 
     def __init__(self, kernel: Kernel, base: Kernel, in_features: int) -> None:
         super().__init__()
@@ -58,9 +61,15 @@ class InputScaling(torch.nn.Module):
         self.out_features = in_features if kernel.active_dims is None else kernel.active_dims.numel()
         if base.ard_num_dims not in (None, self.out_features):
             raise ValueError(f"The kernel has ard_num_dims={base.ard_num_dims}, not {self.out_features} features.")
+        if hasattr(base, "raw_origin"):
+            self.register_buffer("origin", base.origin.detach().clone())
+        if base.constant_variance:
+            self.out_features += 1
+            self.radius = base._sphere_radius(self.out_features)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.size(-1) != self.in_features:
             raise ValueError(f"x has {x.size(-1)} features, but the network was built for {self.in_features}.")
         x = x if self.active_dims is None else x.index_select(-1, self.active_dims)
-        return x.to(self.lengthscale.dtype) / self.lengthscale
+        x = (x.to(self.lengthscale.dtype) - getattr(self, "origin", 0.0)) / self.lengthscale
+        return x if self.radius is None else lift_to_sphere(x, self.radius)

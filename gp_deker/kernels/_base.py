@@ -13,7 +13,7 @@ from linear_operator import LinearOperator
 from linear_operator.utils.errors import NanError
 from torch import Tensor
 
-from .._autograd import full_precision, refuse_forward_mode
+from .._autograd import full_precision, has_memory, is_forward_mode, refuse_forward_mode
 from .._checks import check_depth, is_finite
 from .._component import list_choices
 from .._engine import dense
@@ -21,12 +21,14 @@ from .._engine.matrix_free import MatrixFreeOperator
 from .._engine.policy import Evaluation, choose_runner, is_too_large_to_store
 from .._engine.recomputed import batch_shape_of
 from .._memory import require_memory
+from .._numerics.sphere import lift_to_sphere
 from .._numerics.stages import EAGER
 from .._positions.recursion import AnyRecursion
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point
 from .._recursions.recursion import Recursion
 from ._deferred_error import DeferredError
-from ._input_checks import active_columns, check_inputs, warn_if_uncentred
+from ._hyperparameter import Hyperparameter
+from ._input_checks import active_columns, check_inputs, warn_if_collapsed, warn_if_uncentred, without_collapse
 from ._parameters import ParameterizedKernel
 from ._prediction import ExactPredictionStrategy
 
@@ -55,14 +57,22 @@ class RecursiveKernel(ParameterizedKernel):
     # The inherited property is true for any kernel with a lengthscale, and grid kernels would believe it.
     is_stationary = False
 
+    origin = Hyperparameter(signed=True)
+
     _depth: int | float
-    # The default also serves kernels that were pickled without it.
+    # The defaults also serve kernels that were pickled without these.
     _matrix_free: bool | None = None
+    _constant_variance = False
 
     @property
     def depth(self) -> int | float:
         """The number of layers or updates, or ``math.inf`` for the fixed point."""
         return self._depth
+
+    @property
+    def constant_variance(self) -> bool:
+        """Whether the inputs are lifted to a sphere, so that the prior variance is the same everywhere."""
+        return self._constant_variance
 
     @property
     def evaluation(self) -> Evaluation:
@@ -98,8 +108,26 @@ class RecursiveKernel(ParameterizedKernel):
         """What a row is divided by."""
         return self.lengthscale
 
+    @property
+    def _is_homogeneous(self) -> bool:
+        """Whether scaling the inputs and the biases by c > 0 scales the output by c."""
+        raise NotImplementedError
+
+    def _sphere_radius(self, features: int) -> float:
+        """The length of a row with this many features that gives the first layer an input of unit size."""
+        raise NotImplementedError
+
+    def _lift_structure(self) -> dict[str, str]:
+        """Its part of the structure. States that were saved without it stay valid."""
+        return {"constant_variance": "True"} if self.constant_variance else {}
+
     def _check_inputs(self, x1: Tensor, x2: Tensor) -> None:
         check_inputs(x1, x2, self.ard_num_dims)
+        if "origin" in self._learnable and (width := self.raw_origin.size(-1)) not in (1, x1.size(-1)):
+            raise ValueError(
+                f"origin has {width} entries, but the kernel sees {x1.size(-1)} features. Pass one number, or one for "
+                "each active column."
+            )
 
     def _check_solvable(self, hyperparameters: Mapping[str, Tensor]) -> None:
         """Raise :class:`UnsolvableError` unless there is a fixed point."""
@@ -126,7 +154,10 @@ class RecursiveKernel(ParameterizedKernel):
     def prediction_strategy(
         self, train_inputs: Any, train_prior_dist: MultivariateNormal, train_labels: Tensor, likelihood: Any
     ) -> ExactPredictionStrategy:
-        warn_if_uncentred(train_prior_dist.lazy_covariance_matrix.x1, self._feature_lengthscale)
+        x = train_prior_dist.lazy_covariance_matrix.x1
+        warn_if_uncentred(x - self.origin, self._feature_lengthscale)
+        if not self._is_homogeneous:
+            warn_if_collapsed(x, self._feature_lengthscale)
         return ExactPredictionStrategy(train_inputs, train_prior_dist, train_labels, likelihood)
 
     def inspect_fixed_point(self, x1: Tensor, x2: Tensor | None = None) -> FixedPointReport:
@@ -136,8 +167,11 @@ class RecursiveKernel(ParameterizedKernel):
         """
         if self.depth != math.inf:
             raise ValueError(f"A kernel with depth={self.depth} solves for no fixed point. Use depth=math.inf.")
+        return self._inspect(*self._active_columns(x1, x2))
+
+    def _inspect(self, x1: Tensor, x2: Tensor) -> FixedPointReport:
         with torch.no_grad(), full_precision(self.raw_lengthscale.device):
-            x1, x2, hyperparameters = self._prepare(*self._active_columns(x1, x2))
+            x1, x2, hyperparameters = self._prepare(x1, x2)
             if not (x1.numel() and x2.numel()):
                 raise ValueError("There is no solve to inspect without rows. Pass at least one in x1 and in x2.")
             recursion = self._recursion()
@@ -152,17 +186,19 @@ class RecursiveKernel(ParameterizedKernel):
                 "equally many, or ask for the whole matrix."
             )
         if last_dim_is_batch:
+            if self.constant_variance:
+                raise ValueError("constant_variance=True mixes the features. Leave last_dim_is_batch=True out.")
             x1, x2 = x1.mT.unsqueeze(-1), x2.mT.unsqueeze(-1)
             hyperparameters = _same_batch({name: each.mT.unsqueeze(-1) for name, each in hyperparameters.items()})
         if not (x1.numel() and x2.numel()):
             scaled = x1 / hyperparameters["lengthscale"]
             return (scaled * x2).sum(-1) if diag else scaled @ x2.mT
 
-        recursion, is_gram = self._recursion(), interchangeable(x1, x2)
-        if is_gram and self.training and not (diag or torch.jit.is_tracing()):
+        recursion = self._recursion()
+        if x1 is x2 and self.training and not (diag or self.constant_variance or torch.jit.is_tracing()):
             warn_if_uncentred(x1, hyperparameters["lengthscale"])
         self._check_size(recursion, x1, x2)
-        result, bounds = self._compute(recursion, x1, x1 if is_gram else x2, hyperparameters, diag)
+        result, bounds = self._compute(recursion, x1, x2, hyperparameters, diag)
         if not all(map(is_finite, bounds)):
             values = ", ".join(f"{name}={value.detach().max():.3g}" for name, value in hyperparameters.items())
             raise NanError(
@@ -183,8 +219,9 @@ class RecursiveKernel(ParameterizedKernel):
         if diag or not self._is_matrix_free(batch, rows, columns, x1):
             entries = batch * rows if diag else batch * rows * columns // (2 if x1 is x2 else 1)
             run = runner(recursion, entries, x1.size(-1), lengthscale)
-            result = dense.between(recursion, x1, x2, hyperparameters, run, diag=diag)
+            result = dense.differentiable(recursion, x1, x2, hyperparameters, run, diag=diag)
             return result, [result]
+        refuse_forward_mode(x1, x2, *hyperparameters.values())
         sides = [recursion.rows(x, hyperparameters) for x in ([x1] if x1 is x2 else [x1, x2])]
         with torch.no_grad():
             # No entry exceeds the largest variance.
@@ -209,19 +246,24 @@ class RecursiveKernel(ParameterizedKernel):
         return is_too_large_to_store(batch, rows, columns, like) if self.matrix_free is None else self.matrix_free
 
     def _prepare(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Checked inputs and hyperparameters, all in the widest of their dtypes."""
+        """Checked inputs and hyperparameters as the recursion takes them, all in the widest of their dtypes."""
         self._check_inputs(x1, x2)
         dtype = torch.promote_types(torch.promote_types(x1.dtype, x2.dtype), self.raw_lengthscale.dtype)
         if dtype not in (torch.float32, torch.float64):
             raise TypeError(f"The kernel cannot compute in {dtype}. Use real float32 or float64 data and parameters.")
         hyperparameters = {name: value.to(dtype) for name, value in self._hyperparameters().items()}
-        refuse_forward_mode(x1, x2, *hyperparameters.values())
         if self.depth == math.inf:
             self._check_solvable(hyperparameters)
         # Loading Monte Carlo samples batches only the hyperparameters that have priors.
         hyperparameters = _same_batch(hyperparameters, self._batch_shape)
-        first = x1.to(dtype)
-        return first, first if x2 is x1 else x2.to(dtype), hyperparameters
+        sides = [x.to(dtype) for x in ([x1] if interchangeable(x1, x2) else [x1, x2])]
+        if (origin := hyperparameters.pop("origin", None)) is not None:
+            sides = [x - origin for x in sides]
+        lengthscale = without_collapse(hyperparameters["lengthscale"], sides[0], sides[-1], self._is_homogeneous)
+        if self.constant_variance:
+            sides = [lift_to_sphere(x / lengthscale, self._sphere_radius(x.size(-1) + 1)) for x in sides]
+            lengthscale = torch.ones_like(lengthscale[..., :1])
+        return sides[0], sides[-1], hyperparameters | {"lengthscale": lengthscale}
 
     def _active_columns(self, x1: Tensor, x2: Tensor | None) -> tuple[Tensor, Tensor]:
         first = active_columns("x1", x1, self.active_dims)
@@ -242,6 +284,7 @@ def _same_batch(hyperparameters: dict[str, Tensor], least: tuple[int, ...] = ())
 
 def interchangeable(x1: Tensor, x2: Tensor) -> bool:
     """Whether x1 can stand in for x2. That only saves work: coinciding rows are found pair by pair regardless."""
-    if x1 is x2 or torch.jit.is_tracing():
+    # A tensor does not show that a forward-mode or an enclosing torch.func derivative is being taken in it.
+    if x1 is x2 or torch.jit.is_tracing() or is_forward_mode(x1) or not (has_memory(x1) and has_memory(x2)):
         return x1 is x2
     return not (torch.is_grad_enabled() and (x1.requires_grad or x2.requires_grad)) and torch.equal(x1, x2)

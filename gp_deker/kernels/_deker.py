@@ -43,12 +43,14 @@ class DEKERKernel(RecursiveKernel):
     :param data_mean: The start of the ``"arccos"`` or ``"rbf"`` map's mean, of either sign. 0 removes it.
     :param bias_variance: The start of b. 0 removes the bias.
     :param lengthscale: The start of the lengthscale, by default 1.
+    :param origin: The start of a point that is subtracted from the inputs, such as ``x.mean(0)``. Absent by default.
+    :param constant_variance: Whether to lift the scaled inputs to a sphere, so that the prior variance is constant.
     :param ard_num_dims: The number of features, to give each a lengthscale of its own.
     :param batch_shape: The shape of a batch of kernels with separate hyperparameters.
     :param active_dims: The columns to use.
     :param evaluation: ``"auto"``, ``"eager"`` or ``"compiled"``.
     :param matrix_free: Whether to recompute the matrix for every product and never store it. ``None`` goes by size.
-    :param priors_and_constraints: ``<name>_prior`` and ``<name>_constraint`` for any of the five learnable names.
+    :param priors_and_constraints: ``<name>_prior`` and ``<name>_constraint`` for any learnable name.
 
     Example::
 
@@ -71,6 +73,8 @@ class DEKERKernel(RecursiveKernel):
         data_mean: Value | None = None,
         bias_variance: Value | None = None,
         lengthscale: Value | None = None,
+        origin: Value | None = None,
+        constant_variance: bool = False,
         ard_num_dims: int | None = None,
         batch_shape: torch.Size | None = None,
         active_dims: tuple[int, ...] | None = None,
@@ -84,7 +88,7 @@ class DEKERKernel(RecursiveKernel):
         self._family = resolve("family", family, families.Family, families._NAMED)
         self._data_map = resolve("data_map", data_map, data_maps.DataMap, data_maps._NAMED)
         self._min_regularization = self._family.min_regularization
-        self.evaluation, self.matrix_free = evaluation, matrix_free
+        self.evaluation, self.matrix_free, self._constant_variance = evaluation, matrix_free, bool(constant_variance)
 
         used = self._data_map.hyperparameters
         if "data_mean" not in used and data_mean is not None and not type(self).data_mean.is_removed_by(data_mean):
@@ -102,6 +106,7 @@ class DEKERKernel(RecursiveKernel):
 
         values = {
             "lengthscale": lengthscale,
+            "origin": origin,
             "regularization": regularization,
             "data_variance": data_variance,
             "data_mean": data_mean,
@@ -127,6 +132,13 @@ class DEKERKernel(RecursiveKernel):
         """The map from inputs to data."""
         return self._data_map
 
+    @property
+    def _is_homogeneous(self) -> bool:
+        return self.family._homogeneous and self.data_map._homogeneous and not self.constant_variance
+
+    def _sphere_radius(self, features: int) -> float:
+        return 1.0
+
     def _recursion(self) -> Recursion:
         return deker_recursion(self.family, self.data_map, self.depth, "bias_variance" in self._learnable)
 
@@ -136,6 +148,7 @@ class DEKERKernel(RecursiveKernel):
             "depth": str(self.depth),
             "family": repr(self.family),
             "data_map": repr(self.data_map),
+            **self._lift_structure(),
         }
 
     def _activations(self) -> list[Activation]:

@@ -12,6 +12,8 @@ from .._warnings import warn_numerical
 _MAX_OFFSET_OVER_SPREAD = 30
 # Fewer rows than this are often close together by design.
 _MIN_ROWS = 4
+# No data set resolves this many lengthscales along one column.
+_MAX_LENGTHSCALES = 1e8
 
 
 def active_columns(name: str, x: Tensor, active_dims: Tensor | None) -> Tensor:
@@ -63,6 +65,37 @@ def warn_if_uncentred(x: Tensor, lengthscale: Tensor) -> None:
     if ((spread > 0) & (offset > _MAX_OFFSET_OVER_SPREAD * spread)).any():
         warn_numerical(
             f"The inputs lie over {_MAX_OFFSET_OVER_SPREAD} times as far from the origin as from each other. This "
-            "kernel is not stationary, and in float32 it can hardly tell such rows apart. Centre the inputs by "
-            "subtracting their mean, and prefer float64: model.double()."
+            "kernel is not stationary, and in float32 it can hardly tell such rows apart. Build it with "
+            "origin=x.mean(0), or centre the inputs yourself, and prefer float64: model.double()."
         )
+
+
+@torch.no_grad()
+def warn_if_collapsed(x: Tensor, lengthscale: Tensor) -> None:
+    """For a kernel that saturates, and so gains nothing from lengthscales far below the spread of its inputs."""
+    if x.numel() and ((x.amax(-2, keepdim=True) - x.amin(-2, keepdim=True)) / lengthscale > _MAX_LENGTHSCALES).any():
+        _warn_of_collapse(lengthscale)
+
+
+def without_collapse(lengthscale: Tensor, x1: Tensor, x2: Tensor, homogeneous: bool) -> Tensor:
+    """An optimiser can drive a lengthscale so low that gradients overflow. It then counts as a floor, with a warning.
+
+    :param homogeneous: Whether the lengthscale also sets the kernel's amplitude, and so may have any small value.
+    """
+    floor = torch.finfo(lengthscale.dtype).tiny ** (2 / 7 if homogeneous else 1 / 6)
+    if torch.jit.is_tracing() or not (x1.numel() and x2.numel()) or lengthscale.min() >= floor:
+        return lengthscale
+    # Inputs in a tiny unit need tiny lengthscales.
+    sizes = torch.maximum(*(x.detach().abs().flatten(0, -2).amax(0) for x in (x1, x2)))
+    floors = floor * torch.where(sizes > 0, sizes, 1).clamp_max(1)
+    floors = floors if lengthscale.size(-1) > 1 else floors.amax()
+    if (lengthscale < floors).any():
+        _warn_of_collapse(lengthscale)
+    return torch.maximum(lengthscale, floors)
+
+
+def _warn_of_collapse(lengthscale: Tensor) -> None:
+    warn_numerical(
+        f"A lengthscale has collapsed to about {lengthscale.detach().min():.0e}, far below the spread of the inputs. "
+        "Give the kernel a lengthscale_prior or a lengthscale_constraint, as gp_deker.botorch.make_covar_module does."
+    )

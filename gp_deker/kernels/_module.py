@@ -37,6 +37,7 @@ class ModuleKernel(NetworkKernel):
         bias_variance: LayerValues | None = None,
         parameterization: Parameterization = "standard",
         lengthscale: Value | None = None,
+        origin: Value | None = None,
         ard_num_dims: int | None = None,
         batch_shape: torch.Size | None = None,
         active_dims: tuple[int, ...] | None = None,
@@ -65,7 +66,7 @@ class ModuleKernel(NetworkKernel):
         # GPyTorch would hold the rows to the number of lengthscales, which may be that of the channels.
         RecursiveKernel.__init__(
             self,
-            values,
+            values | {"origin": origin},
             dict.fromkeys(values, 1.0),
             {},
             priors_and_constraints,
@@ -116,9 +117,10 @@ class ModuleKernel(NetworkKernel):
 
     def _hyperparameters(self) -> dict[str, Tensor]:
         """With a lengthscale for each feature, and each variance for each layer of weights."""
-        values = {name: getattr(self, name) for name in self._learnable if name != "lengthscale"}
+        values = {name: getattr(self, name) for name in self._learnable if name.endswith("_variance")}
         variances = {name: each.expand(*each.shape[:-1], len(self._biased)) for name, each in values.items()}
-        return {"lengthscale": self._feature_lengthscale, **variances}
+        origin = {"origin": self.origin} if "origin" in self._learnable else {}
+        return {"lengthscale": self._feature_lengthscale, **origin, **variances}
 
     @property
     def _feature_lengthscale(self) -> Tensor:

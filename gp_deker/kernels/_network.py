@@ -45,6 +45,8 @@ class NetworkKernel(RecursiveKernel):
         bias_variance: Value | None = None,
         input_variance: Value | None = None,
         lengthscale: Value | None = None,
+        origin: Value | None = None,
+        constant_variance: bool = False,
         ard_num_dims: int | None = None,
         batch_shape: torch.Size | None = None,
         active_dims: tuple[int, ...] | None = None,
@@ -55,7 +57,7 @@ class NetworkKernel(RecursiveKernel):
         depth, activation = check_kernel_depth(depth), as_activation(activation)
         residual = check_number("residual", residual, allow_zero=True)
         self._depth, self._activation, self._residual = depth, activation, residual
-        self.evaluation, self.matrix_free = evaluation, matrix_free
+        self.evaluation, self.matrix_free, self._constant_variance = evaluation, matrix_free, bool(constant_variance)
 
         defaults = {"lengthscale": 1.0, "bias_variance": default_bias_variance(activation, depth)}
         solvable = {}
@@ -74,6 +76,7 @@ class NetworkKernel(RecursiveKernel):
 
         values = {
             "lengthscale": lengthscale,
+            "origin": origin,
             "weight_variance": weight_variance,
             "bias_variance": bias_variance,
             "input_variance": input_variance,
@@ -103,8 +106,8 @@ class NetworkKernel(RecursiveKernel):
         :param parameterization: ``"standard"`` gives the tangent kernel that ``torch.optim.SGD`` sees in the module
             as it stands. ``"ntk"`` gives that of standard normal weights, which does not depend on the widths.
         :param options: ``progress=False`` hides the bar of a long matrix. ``ard_num_dims`` is the number of channels
-            or of features. ``lengthscale``, ``batch_shape``, ``active_dims``, ``evaluation``, ``matrix_free``, priors
-            and constraints are as in the constructor.
+            or of features. ``lengthscale``, ``origin``, ``batch_shape``, ``active_dims``, ``evaluation``,
+            ``matrix_free``, priors and constraints are as in the constructor.
 
         Example::
 
@@ -130,8 +133,10 @@ class NetworkKernel(RecursiveKernel):
 
     @property
     def _is_homogeneous(self) -> bool:
-        """Whether scaling the inputs and the biases by c > 0 scales the output by c."""
-        return self.activation._homogeneous
+        return self.activation._homogeneous and not self.constant_variance
+
+    def _sphere_radius(self, features: int) -> float:
+        return math.sqrt(features)
 
     def _recursion(self) -> AnyRecursion:
         biased, injected = "bias_variance" in self._learnable, "input_variance" in self._learnable
@@ -158,6 +163,7 @@ class NetworkKernel(RecursiveKernel):
             "depth": str(self.depth),
             "activation": repr(self.activation),
             "residual": str(self.residual),
+            **self._lift_structure(),
         }
 
     def _check_equilibrium_exists(self, input_variance: Value | None) -> None:
@@ -204,12 +210,14 @@ class NNGPKernel(NetworkKernel):
     :param bias_variance: The start of b. 0 removes the bias.
     :param input_variance: The start of g, which feeds the input to every layer. Absent by default at finite depth.
     :param lengthscale: The start of the lengthscale, by default 1.
+    :param origin: The start of a point that is subtracted from the inputs, such as ``x.mean(0)``. Absent by default.
+    :param constant_variance: Whether to lift the scaled inputs to a sphere, so that the prior variance is constant.
     :param ard_num_dims: The number of features, to give each a lengthscale of its own.
     :param batch_shape: The shape of a batch of kernels with separate hyperparameters.
     :param active_dims: The columns to use.
     :param evaluation: ``"auto"``, ``"eager"`` or ``"compiled"``.
     :param matrix_free: Whether to recompute the matrix for every product and never store it. ``None`` goes by size.
-    :param priors_and_constraints: ``<name>_prior`` and ``<name>_constraint`` for any of the four learnable names.
+    :param priors_and_constraints: ``<name>_prior`` and ``<name>_constraint`` for any learnable name.
 
     Example::
 

@@ -60,6 +60,10 @@ class ParameterizedKernel(Kernel):
                     f"lengthscale for each active column: use ard_num_dims={active}."
                 )
         batch_shape = torch.Size(batch_shape or ())
+        if (origin := values.get("origin")) is not None:
+            given = Hyperparameter.as_tensor("origin", origin)
+            width = given.size(-1) if given.dim() and given.size(-1) > 1 else ard_num_dims or 1
+            defaults, widths = {**defaults, "origin": 0.0}, {**(widths or {}), "origin": width}
         lengthscales = math.prod(batch_shape) * (ard_num_dims or 1)
         remedy = "Lower ard_num_dims or batch_shape."
         require_memory(32 * lengthscales, torch.device("cpu"), f"A kernel with {lengthscales} lengthscales", remedy)

@@ -176,9 +176,9 @@ def test_under_torchs_modes(shape):
         jacobian(partial(checkpoint, function, use_reentrant=False), x),
     ):
         assert_matches(actual, slopes)
-    (gradient,) = torch.autograd.grad(function(x.requires_grad_()).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        gradient.sum().backward()
+    curvature = partial(torch.autograd.functional.hessian, lambda rows: function(rows).square().sum(), x)
+    compiled, kernel.evaluation = curvature(), "eager"
+    assert_matches(compiled, curvature())
 
 
 def gram_and_gradient(slope, count=1):

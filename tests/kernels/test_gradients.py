@@ -101,21 +101,6 @@ def _tiling(request, monkeypatch):
 
 @main_kernels
 @pytest.mark.usefixtures("_tiling")
-def test_second_derivatives_raise(build):
-    kernel, x = build(), torch.randn(5, 2, requires_grad=True)
-    expected = gradients(dense(kernel, x), x)
-    for evaluate in (lambda: dense(kernel, x), lambda: kernel(x, diag=True)):
-        for target in (x, kernel.raw_bias_variance):
-            (first,) = torch.autograd.grad(evaluate().sum(), x, create_graph=True)
-            with pytest.raises(RuntimeError, match="first derivatives only"):
-                torch.autograd.grad(first.sum(), target)
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        torch.func.jacrev(torch.func.grad(lambda rows: kernel.forward(rows, rows).sum()))(x)
-    torch.testing.assert_close(gradients(dense(kernel, x), x), expected)
-
-
-@main_kernels
-@pytest.mark.usefixtures("_tiling")
 def test_torch_func_gives_first_derivatives(build):
     kernel, x = build(), torch.randn(3, 2)
 

@@ -15,12 +15,8 @@ from ..support import GP, SOFTPLUS, assert_matches, dense, gradients, main_kerne
 
 
 @main_kernels
-@pytest.mark.parametrize("matrix_free", [False, True])
-def test_forward_mode_raises(build, matrix_free):
-    kernel, x, z = build(matrix_free=matrix_free), torch.randn(3, 2), torch.randn(4, 2)
-
-    def of_lengthscale(raw):
-        return torch.func.functional_call(kernel, {"raw_lengthscale": raw}, (x, x + 1), {"diag": True})
+def test_forward_mode_raises_if_matrix_free(build):
+    kernel, x, z = build(matrix_free=True), torch.randn(3, 2), torch.randn(4, 2)
 
     def with_dual_numbers():
         with forward_ad.dual_level():
@@ -30,7 +26,6 @@ def test_forward_mode_raises(build, matrix_free):
         lambda: torch.func.jvp(lambda x: dense(kernel, x, z), (x,), (torch.ones_like(x),)),
         lambda: torch.func.jacfwd(torch.func.jacfwd(lambda x: dense(kernel, x, z)))(x),
         lambda: torch.func.hessian(lambda x: dense(kernel, x, z).sum())(x),
-        lambda: torch.func.jacfwd(of_lengthscale)(kernel.raw_lengthscale.detach()),
         with_dual_numbers,
     ):
         with pytest.raises(RuntimeError, match=r"first derivatives only.*jacrev"):

@@ -1,0 +1,89 @@
+"""First derivatives from the fast evaluation, and higher ones from a plain evaluation that runs only on request.
+
+The fast gradient is made a constant. To it is added a zero that has the derivatives of the plain gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autograd import has_memory, refusing_zeros
+
+Function = Callable[..., Tensor]
+
+
+def with_higher_derivatives(fast: Function, plain: Function, inputs: Sequence[Tensor]) -> Tensor:
+    """``fast(*inputs)``, where ``plain`` is the same function."""
+    if not (torch.is_grad_enabled() and (wanted := [each for each in inputs if each.requires_grad])):
+        return fast(*inputs)
+    stand_ins = iter(_ConstantGradient.apply(*wanted))
+    result = fast(*(next(stand_ins) if each.requires_grad else each for each in inputs))
+    return _Result.apply(plain, result, *inputs)
+
+
+class _ConstantGradient(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(each.detach() for each in inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return gradients
+        # Under `jacobian(..., vectorize=True)` there is no `detach`.
+        with torch.no_grad():
+            return tuple(None if each is None else each.clone() for each in gradients)
+
+
+class _Result(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(plain: Function, result: Tensor, *inputs: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.plain, _, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return None, gradient, *[None] * (len(ctx.needs_input_grad) - 2)
+        if not has_memory(gradient) and has_memory(ctx.saved_tensors[0]):
+            # Under `jacobian(..., vectorize=True)` a function of the gradient would silently leave the graph.
+            return None, gradient, *map(refusing_zeros, ctx.saved_tensors)
+        return None, gradient, *_ZeroGradient.apply(ctx.plain, gradient, *ctx.saved_tensors)
+
+
+class _ZeroGradient(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(plain: Function, gradient: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(gradient.new_zeros(each.shape) for each in inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.plain, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *directions: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, *inputs = ctx.saved_tensors
+
+        # The gradient times the directions is the derivative along them, which forward mode checks for cusps.
+        def along_directions(*point: Tensor) -> Tensor:
+            return torch.func.jvp(ctx.plain, tuple(each.contiguous() for each in point), directions)[1]
+
+        change, pullback, *_ = torch.func.vjp(along_directions, *inputs)
+        return None, change, *pullback(gradient)

@@ -1,0 +1,103 @@
+"""Kernel values with second and forward-mode derivatives, and an error where those do not exist."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autograd import full_precision
+from .._memory import require_memory
+from .._numerics.angles import Angles, Embedding, gather_pairs, rough_angles
+from .._numerics.plain import PlainRunner, with_value
+from .._numerics.records import detached, map_tensors
+from .layer import as_columns
+from .recursion import Recursion
+
+# About this many numbers are kept for each entry in each ReLU layer's worth of work.
+_NUMBERS_FOR_AN_ENTRY = 100
+_AT_A_CUSP = (
+    "This kernel has a cusp or a jump where two rows are equal, or without a bias are parallel, and this derivative "
+    "moves two such rows apart. It does not exist there. Move the point off the other row, or use a smooth kernel "
+    "such as NNGPKernel(activation='erf')."
+)
+_AT_ZERO = (
+    "Without a bias, a row of zeros has no direction, and so no second or forward-mode derivative. Move the row, or "
+    "give the kernel a bias_variance."
+)
+
+
+def plain_entries(
+    recursion: Recursion, x1: Tensor, x2: Tensor, hyperparameters: Mapping[str, Tensor], *, diag: bool
+) -> Tensor:
+    """The matrix or its paired entries, all at once. A derivative in forward mode raises if it crosses a cusp."""
+    recursion, run = replace(recursion, needs_exact_angles=True), PlainRunner()
+    with full_precision(x1.device):
+        left, _ = recursion.solve_rows(x1, hyperparameters, run)
+        right = left if x2 is x1 else recursion.solve_rows(x2, hyperparameters, run)[0]
+        if diag:
+            left, right = map_tensors(lambda term: term.unsqueeze(-2), (left, right))
+        entries = torch.broadcast_shapes(left.like.shape, right.like.mT.shape).numel()
+        needed = _NUMBERS_FOR_AN_ENTRY * entries * recursion.cost * x1.element_size()
+        require_memory(
+            needed, x1.device, f"A higher derivative of {entries} kernel values", "Take fewer rows at a time."
+        )
+
+        angles = _angles(recursion, left.embedding, right.embedding)
+        source = None if left.source is None or right.source is None else _angles(recursion, left.source, right.source)
+        state = recursion.start(angles, source)._replace(plain=run)
+        values = recursion.values(state, left.terms, as_columns(right.terms), run)
+        if run.has_cusp:
+            _refuse_parting(left.embedding, right.embedding, angles)
+        if not recursion.input.biased:
+            for side in (left.embedding, right.embedding):
+                directions = side.direction[side.offset[..., 0] > 0]
+                _Unmoved.apply(_AT_ZERO, directions, torch.zeros_like(directions))
+    return values[..., 0, 0] if diag else values
+
+
+def _angles(recursion: Recursion, left: Embedding, right: Embedding) -> Angles:
+    exact, formula = recursion.angles(*detached((left, right))), rough_angles(left, right).versine
+    coversine = None if exact.coversine is None else with_value(2 - formula, exact.coversine)
+    return exact._replace(versine=with_value(formula, exact.versine), coversine=coversine)
+
+
+def _refuse_parting(left: Embedding, right: Embedding, angles: Angles) -> None:
+    """Tied rows may move together, as those of a Gram matrix's diagonal do, or any under a hyperparameter."""
+    is_tied = angles.versine == 0
+    pairs = (is_tied if angles.coversine is None else is_tied | (angles.coversine == 0)).nonzero()
+    one, two = gather_pairs(left, right, pairs, is_tied.shape[:-2])
+    chord = torch.where(is_tied[pairs.unbind(-1)].unsqueeze(-1), one.direction, -one.direction) - two.direction
+    _Unmoved.apply(_AT_A_CUSP, chord, torch.cat([each.vector / each.norm.detach() for each in (one, two)], dim=-1))
+
+
+class _Unmoved(torch.autograd.Function):
+    """Raises if a forward-mode derivative moves any row of ``watched`` by more than a rounding of ``scale``'s move."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(message: str, watched: Tensor, scale: Tensor) -> Tensor:
+        return watched.new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[str, Tensor, Tensor], output: Tensor) -> None:
+        ctx.message = inputs[0]
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, watched: Tensor, scale: Tensor) -> Tensor:
+        rounding = torch.finfo(watched.dtype).eps ** 0.75 * scale.abs().sum(-1, keepdim=True)
+        _raise_if_any(watched.abs() > rounding, ctx.message)
+        return watched.new_zeros(())
+
+
+@torch.library.custom_op("gp_deker::raise_if_any", mutates_args=())
+def _raise_if_any(condition: Tensor, message: str) -> Tensor:
+    """Under ``vmap`` and ``hessian(..., vectorize=True)``, only an operator may look at values."""
+    if condition.any():
+        raise RuntimeError(message)
+    return condition.any()
+
+
+_raise_if_any.register_vmap(lambda info, dims, condition, message: (_raise_if_any(condition, message), None))
