@@ -105,11 +105,11 @@ class Ensemble:
         return Gaussian(prediction.mean, _scaled(prediction.signal, np.sqrt(factors)), noise)
 
     def _doubted(self, prediction: Gaussian, means: Array, variances: Array) -> Gaussian:
-        """Away from the data nothing says which member is right, so the most doubtful one sets the variance."""
+        """Away from the data nothing says which member is right. Each may be off by as much as any two differ."""
         least = 0.1 * np.array([sum(member.noise) for member in self.members])
         novelty = (variances / (self._familiar + least)[:, None] - 1).clip(0, 1).max(0)
         own = _variances(prediction.spread(include_noise=False)).clip(np.finfo(float).tiny)
-        widest = (variances + (means - prediction.mean) ** 2).max(0)
+        widest = variances.max(0) + np.ptp(means, axis=0) ** 2
         return prediction._replace(signal=_scaled(prediction.signal, np.sqrt(1 + novelty * (widest / own - 1).clip(0))))
 
     def _with_repeats(self, prediction: Gaussian, x: Array) -> Gaussian:

@@ -148,7 +148,7 @@ def test_years_in_float32_warn_before_anything_goes_wrong(build):
         gpytorch.ExactMarginalLogLikelihood(model.likelihood, model)(model(x), y.to(x)).backward()
 
     for attempt in (training_step, lambda x: GP(x, y, ScaleKernel(build())).eval()(x + 1)):
-        with pytest.raises(NumericalWarning, match=r"Centre the inputs.*float64"):
+        with pytest.raises(NumericalWarning, match=r"origin=.*centre the inputs.*float64"):
             attempt(years)
     training_step(years.double())
     training_step(years - years.mean())
