@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import time
+from unittest import mock
 
 import gpytorch
 import torch
@@ -51,6 +52,8 @@ def results_match_dense():
             assert_matches(one, two.detach(), tolerance)
 
 
+# The ranks share out squares of 64 rows whatever the budget, and a small one would only slow the eager rank.
+@mock.patch.object(tiles, "_MAX_ENTRIES", tiles._MAX_ENTRIES)
 def a_convolutional_kernel_matches_dense():
     torch.manual_seed(0)
     kernel, x = NNGPKernel.from_module(pooling_net(), SHAPE, evaluation=["eager", "compiled"][RANK]), rows(70)

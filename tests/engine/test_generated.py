@@ -95,9 +95,9 @@ def test_any_shapes_strides_and_threads(kind, data, n, m, features, shape):
 
 
 @pytest.mark.parametrize("kind", [NTKernel, DEKERKernel, partial(DEKERKernel, math.inf), partial(NNGPKernel, 2, "erf")])
-@pytest.mark.parametrize("features", [1, 3], ids=["too many close pairs", "a few"])
-def test_close_parallel_opposite_and_zero_rows(kind, features, monkeypatch):
-    monkeypatch.setattr(generated_tiles, "_GATHERED_NUMBERS", 300)
+@pytest.mark.parametrize(("features", "chunk"), [(1, 10_000), (3, 300)], ids=["too many close pairs", "a few"])
+def test_close_parallel_opposite_and_zero_rows(kind, features, chunk, monkeypatch):
+    monkeypatch.setattr(generated_tiles, "_GATHERED_NUMBERS", chunk)
     use_small_tiles(monkeypatch, 3000)
     x = torch.randn(2, 90, features)
     x[0, 80], x[1, 70], x[1, 3], x[0, 5], x[1, 9] = x[0, 1] + 1e-5, 2 * x[1, 2], -x[1, 66], 0, x[1, 8]

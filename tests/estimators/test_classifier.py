@@ -81,9 +81,10 @@ def test_confidence_matches_accuracy_on_digits(shape):
     pixels, labels = load_digits(return_X_y=True)
     x, x_test, y, y_test = train_test_split(pixels.reshape(-1, *shape), labels, train_size=300, random_state=0)
     classifier = InfiniteWidthClassifier().fit(x, y)
-    accuracy = classifier.score(x_test, y_test)
+    probabilities = classifier.predict_proba(x_test)
+    accuracy = np.mean(classifier.classes_[probabilities.argmax(1)] == y_test)
     assert accuracy > 0.94
-    assert abs(classifier.predict_proba(x_test).max(1).mean() - accuracy) < 0.03
+    assert abs(probabilities.max(1).mean() - accuracy) < 0.03
 
 
 @pytest.mark.parametrize(
