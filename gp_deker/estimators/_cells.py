@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import re
+import unicodedata
 from numbers import Number
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ _OTHER_TIME = re.compile(
     r"(\d{1,4}([-/.])\d\d?\2\d{1,4}|\d\d?[- ][^\W\d]{3,9}\.?[- ]\d{2,4}|[^\W\d]{3,9}\.? \d\d?, \d{4})([T ].+)?"
     r"|(-?\d+ days? \+?)?\d+:\d\d(:\d\d(\.\d+)?)?|-?\d+ days?"
 )
+_BOOLEANS = {"false": 0.0, "true": 1.0}
 # Up to this many values, such as 2, 3, 4 and "5 or more", can be levels although most look like numbers.
 _FEW_VALUES = 12
 # Text that is rarer than this among numbers is a stray entry.
@@ -77,10 +79,10 @@ def without_blanks(column: Column) -> Column:
 
 
 def _level(cell: Any) -> str:
-    """Spaces at the ends do not count. Nor does 2.0 for 2, which one missing cell causes."""
+    """Spaces at the ends do not count, or how an accent is encoded. Nor does 2.0 for 2, which one missing cell causes."""
     if isinstance(cell, float | np.floating) and cell.is_integer():
         return str(int(cell))
-    return str(cell).strip()
+    return unicodedata.normalize("NFC", str(cell).strip())
 
 
 def _kind_of_dtype(dtype: np.dtype[Any]) -> Kind:
@@ -97,7 +99,7 @@ def _kind_of_cell(cell: Any) -> Kind:
     if _OTHER_TIME.fullmatch(text := cell.strip()):
         return "duration" if "day" in text or ":" in text[:4] else "date"
     with contextlib.suppress(ValueError):
-        float(text)
+        _number(text)
         return "number"
     return "number" if _DECORATED_NUMBER.fullmatch(text) else "level"
 
@@ -108,7 +110,7 @@ def _read_cell(column: Column, cell: Any, kind: Kind) -> float:
         return np.nan
     try:
         if kind == "number":
-            return float(cell)
+            return _number(cell)
         if isinstance(cell, str):
             # Any other order of day and month would be a guess.
             cell = datetime.datetime.fromisoformat(cell.strip() if _ISO_DATE.fullmatch(cell.strip()) else "")
@@ -123,6 +125,10 @@ def _read_cell(column: Column, cell: Any, kind: Kind) -> float:
     if isinstance(cell, datetime.time):
         cell = datetime.datetime.combine(datetime.date.min, cell, tzinfo=None) - datetime.datetime.min
     return float(_seconds(np.datetime64(cell) if kind == "date" else np.timedelta64(cell)))
+
+
+def _number(cell: Any) -> float:
+    return float(_BOOLEANS.get(cell.strip().lower(), cell) if isinstance(cell, str) else cell)
 
 
 def _seconds(times: Any) -> Any:

@@ -39,8 +39,10 @@ class Column(NamedTuple):
 def read_table(estimator: BaseEstimator, table: Any, *, reset: bool) -> list[Column]:
     """scikit-learn checks the shape, and records or checks the names."""
     frame = nw.from_native(table, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame) and not frame.columns:
+        raise ValueError("X has no columns. If it comes from a file, check the separator that it was read with.")
     with GLOBAL_STATE_LOCK:
-        if isinstance(frame, nw.DataFrame) and all(frame.shape):
+        if isinstance(frame, nw.DataFrame) and len(frame):
             columns = [_from_series(series) for series in frame.iter_columns()]
             _check_places(estimator, [column.name for column in columns], reset=reset)
         else:

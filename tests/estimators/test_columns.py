@@ -151,6 +151,21 @@ def test_a_few_codes_may_look_like_numbers():
     np.testing.assert_allclose(regressor.predict(pd.DataFrame({"doors": [2.0, 3.0, 4.0]})), [0, 1, 0], atol=0.02)
 
 
+@pytest.mark.parametrize(
+    ("clean", "typed"),
+    [([True, False] * 2, [" true", "FALSE", "True", "false"]), (["é", "b"] * 2, ["é", "b", "e\u0301", "b"])],
+)
+def test_other_ways_to_type_a_value_are_the_same(clean, typed):
+    one, two = (pd.DataFrame({"size": NEW_Y[:40], "kind": cells * 10}) for cells in (clean, typed))
+    np.testing.assert_array_equal(*(quick().fit(each, Y[:40]).standardize(each) for each in (one, two)))
+
+
+def test_a_file_read_with_the_wrong_separator():
+    frame = pd.read_csv(io.StringIO(FRAME.to_csv(sep=";")))
+    with pytest.raises(ValueError, match=r"no columns.*separator"):
+        quick().fit(frame.iloc[:, :-1], Y)
+
+
 def test_two_spellings_are_pointed_out():
     with pytest.warns(UserWarning, match="Column 'colour' of X has both 'Red' and 'red'"):
         quick().fit(FRAME.assign(colour=FRAME["colour"].mask(FRAME.index == 3, "Red"))[:30], Y[:30])
