@@ -79,7 +79,7 @@ def without_blanks(column: Column) -> Column:
 
 
 def _level(cell: Any) -> str:
-    """Spaces at the ends do not count, or how an accent is encoded. Nor does 2.0 for 2, which one missing cell causes."""
+    """Spaces at the ends and the encoding of accents do not count. Nor does 2.0 for 2, which a missing cell causes."""
     if isinstance(cell, float | np.floating) and cell.is_integer():
         return str(int(cell))
     return unicodedata.normalize("NFC", str(cell).strip())
