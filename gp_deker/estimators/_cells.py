@@ -14,8 +14,8 @@ from ._table import Array, Column
 
 Kind = Literal["number", "date", "duration", "level"]
 
-# A number with a currency, a unit, or separators that depend on the country.
-_DECORATED_NUMBER = re.compile(r"[-+−(<>]?\s*[$€£¥]?\s*[-+−]?[.,]?\d[\d.,'’\s]*(\)|[%$€£¥]|\s[^\W\d]{1,3})?")
+# A number with a currency, a unit, or separators that depend on the country. "1. Yes" is none.
+_DECORATED_NUMBER = re.compile(r"[-+−(<>]?\s*[$€£¥]?\s*[-+−]?[.,]?\d[\d.,'’\s]*(\)|[%$€£¥]|(?<![.,])\s[^\W\d]{1,3})?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].+)?")
 _OTHER_TIME = re.compile(
     r"(\d{1,4}([-/.])\d\d?\2\d{1,4}|\d\d?[- ][^\W\d]{3,9}\.?[- ]\d{2,4}|[^\W\d]{3,9}\.? \d\d?, \d{4})([T ].+)?"

@@ -160,6 +160,11 @@ def test_other_ways_to_type_a_value_are_the_same(clean, typed):
     np.testing.assert_array_equal(*(quick().fit(each, Y[:40]).standardize(each) for each in (one, two)))
 
 
+def test_numbered_answers_are_levels():
+    frame = pd.DataFrame({"insured": ["1. Yes", "2. No"] * 20})
+    np.testing.assert_allclose(quick().fit(frame, [0, 5] * 20 + 0.01 * Y[:40]).predict(frame[:2]), [0, 5], atol=0.1)
+
+
 def test_a_file_read_with_the_wrong_separator():
     frame = pd.read_csv(io.StringIO(FRAME.to_csv(sep=";")))
     with pytest.raises(ValueError, match=r"no columns.*separator"):
