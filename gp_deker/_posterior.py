@@ -107,7 +107,8 @@ class CholeskyPosterior(Posterior):
 
     def left_out(self, groups: Tensor) -> LeftOut:
         """:param groups: Sparse and n x n: how much each other row belongs to a row's group. There are no batches."""
-        inverse, rows = torch.cholesky_inverse(self._factor), torch.arange(len(groups), device=groups.device)
+        # The inverse is symmetric, and a sparse product is many times faster if its rows lie in one piece.
+        inverse, rows = torch.cholesky_inverse(self._factor).mT, torch.arange(len(groups), device=groups.device)
         parts = (groups.index_select(0, rows[each]) for each in chunks(len(rows), len(rows)))
         precisions = [torch.linalg.vecdot(part.to_dense(), part @ inverse) for part in parts]
         return _left_out(rows, groups @ self._weights, torch.cat(precisions))
