@@ -3,9 +3,10 @@
 import difflib
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from typing_extensions import Self
+from typing_extensions import Self, dataclass_transform
 
 
 class Component:
@@ -18,6 +19,25 @@ class Component:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Copies of a kernel share their parts, and so their compiled code.
         return self
+
+
+Part = TypeVar("Part", bound=Component)
+
+
+@dataclass_transform(frozen_default=True)
+def built_in(kind: type[Part]) -> type[Part]:
+    """Make one of our own components a frozen dataclass.
+
+    Equal parts share their compiled code. The fields would overlook a setting that a user's plain subclass adds, so its
+    instances are equal only to themselves.
+    """
+    by_fields = dataclass(frozen=True, repr=False)(kind).__eq__
+
+    def __eq__(self: Part, other: object) -> bool:
+        return by_fields(self, other) if type(self) is kind else self is other
+
+    kind.__eq__ = __eq__  # type: ignore[method-assign, assignment]
+    return kind
 
 
 def _describe(value: Any) -> str:
@@ -35,9 +55,6 @@ def list_choices(received: object, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(received).lower(), choices, n=1)
     suggestion = f"Did you mean {close[0]!r}? " if close else ""
     return f"{suggestion}The choices are {', '.join(map(repr, choices))}"
-
-
-Part = TypeVar("Part", bound=Component)
 
 
 def resolve(argument: str, value: object, base: type, named: Mapping[str, Callable[[], Part]]) -> Part:

@@ -7,14 +7,13 @@ and m its ``data_mean``. The moments are C = E[Y·Y′] and μ = E[Y].
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from . import activations
-from ._component import Component
+from ._component import Component, built_in
 from ._numerics.pair import GaussianPair
 
 __all__ = ["RBF", "ArcCos", "DataMap", "Erf", "Linear", "Zero"]
@@ -70,7 +69,7 @@ class DataMap(Component, ABC):
         return bool(self.product(GaussianPair.identical(one), one * has_variance, one * has_mean) == 0)
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Linear(DataMap):
     r"""``v·Qx``.
 
@@ -95,7 +94,7 @@ class Linear(DataMap):
         return inputs.versine
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class ArcCos(DataMap):
     r"""``A ⊙ ReLU(Qx)`` with ``A ~ N(m, v²)``. With θ for the angle between the inputs, by Cho and Saul (2009):
 
@@ -125,7 +124,7 @@ class ArcCos(DataMap):
         return activations.ReLU()._versine(inputs)
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class RBF(DataMap):
     r"""``A ⊙ (cos Qx, sin Qx)`` with ``A ~ N(m, v²)``.
 
@@ -155,7 +154,7 @@ class RBF(DataMap):
         return -torch.expm1(-inputs.squared_distance / 2)
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Erf(DataMap):
     r"""``erf(Qx/√2)`` plus noise of variance v² that is the same for all inputs. By Williams (1997):
 
@@ -183,7 +182,7 @@ class Erf(DataMap):
         return inputs._corrected(subtracted, torch.where(bound < torch.finfo(bound.dtype).eps, bound, subtracted))
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Zero(DataMap):
     """No data: C = μ = 0. The kernel is then a bias-free NNGP, and ``data_variance`` is ignored.
 

@@ -7,13 +7,13 @@ in the moments are those of :mod:`gp_deker.activations`.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import activations
+from ._component import built_in
 from ._numerics.angles import zero_row_offset
 from ._numerics.pair import GaussianPair
 from .activations._base import Integrals, Nonlinearity
@@ -83,7 +83,7 @@ class Family(Nonlinearity, ABC):
         )
 
 
-@dataclass(frozen=True, repr=False, init=False)
+@built_in
 class CanonicalLink(Family):
     """The family with ρ = 1 and σ = φ. Its moments are 1, E[φ(v)], E[φ(u)] and E[φ(u)φ(v)].
 
@@ -130,6 +130,7 @@ class CanonicalLink(Family):
         self.activation._check_range(stds)
 
 
+@built_in
 class Linear(CanonicalLink):
     """Gaussian data with a linear mean: σ(z) = z. The moments are 1, 0, 0 and k.
 
@@ -142,6 +143,7 @@ class Linear(CanonicalLink):
         super().__init__("identity")
 
 
+@built_in
 class Bernoulli(CanonicalLink):
     """Binary data with a logistic mean. The moments are 1, ½, ½ and that of :class:`~gp_deker.activations.Sigmoid`.
 
@@ -164,7 +166,7 @@ class _ReLUTerms(NamedTuple):
     excess: Tensor
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class ReLU(Family):
     r"""Gaussian data with mean ``max(z, 0)``: ρ is the step function, with ρ(0) = ½, and σ is the ReLU.
 
@@ -220,7 +222,7 @@ def _is_zero(std: Tensor) -> Tensor:
     return std <= 2 * zero_row_offset(std.dtype)
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Erf(Family):
     r"""Gaussian data with mean ``erf(z/√2)``: ρ(z) = √(2/π)·exp(-z²/2), and σ(z) = ρ(z)·erf(z/√2).
 

@@ -43,7 +43,7 @@ def _seeded_float64():
 @pytest.fixture(autouse=True)
 def _no_earlier_work():
     """What ``evaluation="auto"`` chooses in a test does not depend on the tests before it."""
-    for history in policy._HISTORIES:
+    for history in policy._HISTORIES.values():
         history.work, history.failed = 0.0, False
 
 

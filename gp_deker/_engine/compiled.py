@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import has_memory
+from .._caches import EqualityCache
 from .._dependencies.private_names import mark_size_unknown, trace_symbolically
 from .._dependencies.threads import GLOBAL_STATE_LOCK
 from .._numerics.records import Layout, flatten, map_tensors
@@ -109,7 +110,7 @@ class _CompiledStage:
     """A stage and its pullback as functions of flat tensors, for arguments like the given ones."""
 
     def __init__(self, stage: Stage, arguments: _Arguments) -> None:
-        self.stage, self.layout, self.context = stage, Layout.of(arguments), _context(arguments)
+        self.stage, self.layout = stage, Layout.of(arguments)
         sides = zip((_STATE, _LEFT, _RIGHT), arguments, strict=True)
         self.dimensions = tuple(names for names, record in sides for _ in flatten(record))
 
@@ -148,17 +149,11 @@ class _CompiledStage:
         return torch.autograd.grad(outputs, inputs, arguments[len(inputs) :], allow_unused=True)
 
 
-# A list, since a user's activation need not be hashable.
-_STAGES: list[_CompiledStage] = []
+_STAGES = EqualityCache[_CompiledStage]()
 
 
 def _find(stage: Stage, arguments: _Arguments) -> _CompiledStage:
-    layout, context = Layout.of(arguments), _context(arguments)
-    for known in _STAGES:
-        if known.layout == layout and known.context == context and known.stage == stage:
-            return known
-    _STAGES.append(new := _CompiledStage(stage, arguments))
-    return new
+    return _STAGES.fetch((Layout.of(arguments), _context(arguments)), stage, lambda: _CompiledStage(stage, arguments))
 
 
 def _context(arguments: _Arguments) -> tuple[Any, ...]:

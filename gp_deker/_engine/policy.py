@@ -12,6 +12,7 @@ from typing import Literal, NoReturn
 import torch
 from torch import Tensor
 
+from .._caches import EqualityCache
 from .._dependencies.private_names import compiler_cause
 from .._dependencies.settings import CHOLESKY_SIZE
 from .._memory import total_bytes
@@ -82,8 +83,7 @@ class _History:
         return f"{type(error).__name__}: {cause}. {remedy}{'' if self.device.type == 'cpu' else ' A GPU needs Triton.'}"
 
 
-# A list, since a user's activation need not be hashable.
-_HISTORIES: list[_History] = []
+_HISTORIES = EqualityCache[_History]()
 
 
 def is_too_large_to_store(batch: int, rows: int, columns: int, like: Tensor) -> bool:
@@ -112,7 +112,9 @@ def choose_runner(evaluation: Evaluation, recursion: AnyRecursion, entries: int,
     # Anomaly detection is to name the operation that gave a NaN, and a loop has none.
     if evaluation == "eager" or torch.is_anomaly_enabled() or (not on_cpu and recursion.compile_effort == math.inf):
         return EAGER
-    history = _history_of(recursion, like)
+    history = _HISTORIES.fetch(
+        (like.dtype, like.device), recursion, lambda: _History(recursion, like.dtype, like.device)
+    )
     if evaluation == "compiled":
         history.work = math.inf
     elif history.failed or not (
@@ -146,11 +148,3 @@ def _repays_compiler(history: _History, entries: int) -> bool:
         return False
     history.work += work / history.recursion.compile_effort
     return history.work >= _WORK_THAT_REPAYS_COMPILING.get(history.device.type, math.inf)
-
-
-def _history_of(recursion: AnyRecursion, like: Tensor) -> _History:
-    for history in reversed(_HISTORIES):
-        if history.dtype == like.dtype and history.device == like.device and history.recursion == recursion:
-            return history
-    _HISTORIES.append(new := _History(recursion, like.dtype, like.device))
-    return new

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._caches import EqualityCache
 from .._numerics.records import Layout, flatten
 from .._numerics.stages import Repeated, Runner, Stage, Step, fuse
 from . import routines
@@ -15,8 +16,7 @@ from .formula import Argument, Formula
 #: A routine's address, and its operands.
 Instruction = list[int]
 
-# The functions are no part of the key, since a user's activation need not be hashable.
-_FORMULAS: dict[tuple[Any, ...], list[Formula]] = {}
+_FORMULAS = EqualityCache[Formula]()
 
 
 class Recorder(Runner):
@@ -129,17 +129,9 @@ def first_slot(slots: Tensor) -> int:
 
 def _formula(function: Callable[..., Any], *signature: Any) -> Formula:
     """``Formula(function, *signature)``, made once for all equal functions."""
-    alike, wanted = _FORMULAS.setdefault((type(function), *signature), []), _by_value(function)
-    for formula in reversed(alike):
-        if _by_value(formula.function) == wanted:
-            return formula
-    alike.append(formula := Formula(function, *signature))
-    return formula
-
-
-def _by_value(function: Callable[..., Any]) -> Any:
-    """Python takes the methods of two equal layers to differ, since it compares their owners by identity."""
-    return (function.__func__, function.__self__) if isinstance(function, MethodType) else function
+    # Python takes the methods of two equal layers to differ, since it compares their owners by identity.
+    key = (function.__func__, function.__self__) if isinstance(function, MethodType) else function
+    return _FORMULAS.fetch((type(function), *signature), key, lambda: Formula(function, *signature))
 
 
 def _dot(one: Tensor, two: Tensor) -> Tensor:

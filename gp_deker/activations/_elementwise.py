@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .._autograd import value_and_slope
+from .._component import built_in
 from .._numerics.pair import GaussianPair, safe_sqrt
 from .._warnings import warn_numerical
 from ._base import Activation, Integrals
@@ -17,7 +17,7 @@ from ._quadrature import hermite_rule
 _Function = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Elementwise(Activation):
     r"""Any elementwise torch function, with its derivative from autograd.
 

@@ -2,12 +2,12 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
 from numbers import Real
 
 import torch
 from torch import Tensor
 
+from .._component import built_in
 from .._numerics.pair import GaussianPair
 from ._base import Activation
 
@@ -55,7 +55,7 @@ class _TwoSlopes(Activation):
         return torch.rsub(pair.angle if self._kink else pair.versine, 1, alpha=self._kink / math.pi)
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class ReLU(_TwoSlopes):
     r"""``max(z, 0)``. Its moments are the arc-cosine kernels of Cho and Saul (2009).
 
@@ -72,7 +72,7 @@ class ReLU(_TwoSlopes):
     _left_slope = 0.0
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class LeakyReLU(_TwoSlopes):
     r"""``z`` above zero and ``m·z`` below. It is ``m·z + (1 - m)·ReLU(z)``, so its moments follow from :class:`ReLU`'s.
 
@@ -100,7 +100,7 @@ class LeakyReLU(_TwoSlopes):
         return self.negative_slope
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Abs(_TwoSlopes):
     r"""``|z|``: a :class:`LeakyReLU` with the slope -1.
 
@@ -117,7 +117,7 @@ class Abs(_TwoSlopes):
     _left_slope = -1.0
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Identity(_TwoSlopes):
     r"""``z``, which gives a deep linear network.
 

@@ -1,11 +1,11 @@
 """Smooth activations with closed-form moments, and those that are sums of error functions."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from .._component import built_in
 from .._numerics.pair import GaussianPair
 from ._base import Activation
 
@@ -59,7 +59,7 @@ class _Odd(Activation):
         return torch.zeros_like(std)
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Erf(_Odd):
     r"""The error function. Its moment is from Williams (1997). With :math:`P = (1 + 2q_1)(1 + 2q_2)`:
 
@@ -88,7 +88,7 @@ class Erf(_Odd):
         return pair._shared["erf"]
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Tanh(_Odd):
     r"""The hyperbolic tangent, whose moments have no closed form.
 
@@ -127,7 +127,7 @@ class Tanh(_Odd):
         return 2 / math.pi * weights.unsqueeze(1) * weights, _Smoothed(pair, noise.unsqueeze(1), noise)
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Sigmoid(Activation):
     r"""The logistic function. It is ``(1 + tanh(z/2))/2``, so its moments follow from :class:`Tanh`'s.
 
@@ -156,7 +156,7 @@ class Sigmoid(Activation):
         return torch.full_like(std, 0.5)
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class GELU(Activation):
     r"""``z·Φ(z)``, with Φ the normal distribution function. Its moment is from Tsuchida et al. (2021).
 
@@ -193,7 +193,7 @@ class GELU(Activation):
         return std.square() * (2 * math.pi * (1 + std.square())).rsqrt()
 
 
-@dataclass(frozen=True, repr=False)
+@built_in
 class Sin(_Odd):
     r"""The sine. Its moments follow from the Gaussian's characteristic function.
 

@@ -6,6 +6,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
+from .._caches import are_equal
 from .._checks import Train, check_count, check_module, check_shape
 from .._component import list_choices
 from .._engine.policy import Evaluation
@@ -54,7 +55,7 @@ class ModuleKernel(NetworkKernel):
         self._description, self._parameterization = reading.description, parameterization
         self._depth, self._residual = len(reading.parameters) - 1, 0.0
         activations = self._activations()
-        if activations and all(each == activations[0] for each in activations):
+        if activations and all(are_equal(each, activations[0]) for each in activations):
             self._activation = activations[0]
         self.evaluation, self.matrix_free, self._progress = evaluation, matrix_free, progress
         _check_columns(reading.description, ard_num_dims, active_dims)

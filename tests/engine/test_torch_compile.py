@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel
+from gp_deker._caches import EqualityCache
 from gp_deker._engine import compiled, policy
 
 from ..support import assert_matches, dense, gradients, use_small_tiles
@@ -57,7 +58,7 @@ def test_gradients_and_no_recompiling(kind, depth, dtype, monkeypatch):
 @pytest.mark.usefixtures("as_on_an_accelerator")
 def test_an_old_torch_or_a_missing_private_name_does_not_stop_auto(monkeypatch):
     monkeypatch.delattr("torch._dynamo.decorators.mark_unbacked")
-    monkeypatch.setattr(compiled, "_STAGES", [])
+    monkeypatch.setattr(compiled, "_STAGES", EqualityCache())
     x = torch.randn(1000, 2)
     cause = "needs torch 2.13" if torch.__version__ < "2.13" else "mark_unbacked"
     with pytest.warns(RuntimeWarning, match=f"carries on eagerly.*{cause}"):
