@@ -50,7 +50,7 @@ def read_module(module: nn.Module, input_shape: tuple[int, ...]) -> Reading:
             elif node.op == "output":
                 description, places = rules.finish(rules.output(args[0]))
             else:
-                results[node] = _Call(node.target, tuple(args), dict(kwargs)).run(rules)
+                results[node] = _Call(node.meta.get("activation", node.target), tuple(args), dict(kwargs)).run(rules)
         except NoLimitError as error:
             raise rules.scope.refusal(error) from None
         except (RuntimeError, IndexError, TypeError, AssertionError) as error:

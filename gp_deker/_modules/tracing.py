@@ -53,7 +53,8 @@ def refuse_known(name: str) -> None:
 
 
 class Trace(NamedTuple):
-    #: Its ``get_attr`` nodes name attributes of ``root``. Each node has its :class:`Scope` in ``meta["scope"]``.
+    #: Its ``get_attr`` nodes name attributes of ``root``. Each node has its :class:`Scope` in ``meta["scope"]``,
+    #: and a call of an :class:`Activation` has that in ``meta["activation"]``.
     graph: fx.Graph
     root: nn.Module
 
@@ -81,7 +82,10 @@ def trace(module: nn.Module) -> Trace:
 
 def _as_one_call(activation: Activation, z: fx.Proxy) -> fx.Proxy:
     """Tracing through an activation of ours would lose its moments and its settings."""
-    return z.tracer.create_proxy("call_function", activation, (z,), {}, name="activation")
+    # fx hashes what a node calls, and a user's activation need not be hashable.
+    result = z.tracer.create_proxy("call_function", Activation.__call__, (z,), {}, name="activation")
+    result.node.meta["activation"] = activation
+    return result
 
 
 class _Root(nn.Module):
