@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ class _Coordinate:
     #: Entries along the last dimension with the same number, from 0 on, are one coordinate.
     ties: Tensor | None
 
-    @property
+    @cached_property
     def logarithmic(self) -> bool:
         return self.constraint is not None and bool((self.constraint.lower_bound >= 0).all())
 

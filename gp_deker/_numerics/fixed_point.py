@@ -153,15 +153,16 @@ class _NewtonStep:
 
         newton = (image - slope * value) / (1 - slope)
         eps = torch.finfo(value.dtype).eps
-        trusted = (slope < 1) & (newton >= lower) & (newton <= upper)
+        contracts, clamped = slope < 1, newton.clamp(lower, upper)
+        trusted = contracts & (newton == clamped)
         # A root on the bracket's edge, as for equal or opposite rows, is overshot by rounding alone.
-        on_edge = (slope < 1) & ((newton - newton.clamp(lower, upper)).abs() <= 8 * eps * value)
+        on_edge = contracts & ((newton - clamped).abs() <= 8 * eps * value)
         bisection = (lower + upper) / 2
         if self.unbounded:
             # The square root lifts a variance that starts near underflow in a few steps.
             bisection = torch.where(upper == math.inf, torch.maximum(4 * image, image.sqrt()), bisection)
         at_noise = residual.abs() <= 16 * eps * value**self.noise_power
-        proposal = torch.where(trusted | on_edge, newton.clamp(lower, upper), torch.where(at_noise, value, bisection))
+        proposal = torch.where(trusted | on_edge, clamped, torch.where(at_noise, value, bisection))
         # Newton's error squares, so the step that follows a change this small would be lost in rounding.
         tolerance = torch.where(trusted, 0.1 * math.sqrt(eps), eps)
         settled = at_noise | ((proposal - value).abs() <= tolerance * value)

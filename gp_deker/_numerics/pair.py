@@ -1,11 +1,14 @@
 """A centred Gaussian pair, held so that small angles keep their digits."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+Shared = TypeVar("Shared")
 
 
 def safe_sqrt(value: Tensor) -> Tensor:
@@ -35,8 +38,7 @@ class GaussianPair:
         self.std2 = std2
         self.versine = versine
         self._coversine = coversine
-        # An activation may keep here what both of its moments need.
-        self._shared: dict[str, Any] = {}
+        self._kept: dict[str, Any] = {}
 
     @classmethod
     def identical(cls, std: Tensor) -> "GaussianPair":
@@ -81,6 +83,12 @@ class GaussianPair:
             return angle
         slope = torch.where(sine > 0, sine.reciprocal(), 0.0)
         return torch.addcmul(angle, slope, self.versine - self.versine.detach())
+
+    def _shared(self, name: str, compute: Callable[[], Shared]) -> Shared:
+        """What both moments of an activation need, computed once."""
+        if name not in self._kept:
+            self._kept[name] = compute()
+        return self._kept[name]
 
     def _with_integrals(self, left: Any, right: Any) -> "GaussianPair":
         self._integrals = left, right

@@ -1,6 +1,7 @@
 """Smooth activations with closed-form moments, and those that are sums of error functions."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -44,11 +45,11 @@ class _Smoothed:
         noise_fraction = torch.addcmul(noise_fraction1, 1 - noise_fraction1, noise_fraction2)
         self.cosine = (noise_fraction + self.signal.square() * pair.sine_squared).sqrt()
 
-    @property
+    @cached_property
     def arcsine(self) -> Tensor:
         return torch.atan2(self.sine, self.cosine)
 
-    @property
+    @cached_property
     def arcsine_slope(self) -> Tensor:
         """The arc sine's derivative in the original covariance."""
         return self.precision / self.cosine
@@ -83,9 +84,7 @@ class Erf(_Odd):
         return 2 / math.pi * self._smoothed(pair).arcsine_slope
 
     def _smoothed(self, pair: GaussianPair) -> _Smoothed:
-        if "erf" not in pair._shared:
-            pair._shared["erf"] = _Smoothed(pair, 0.5, 0.5)
-        return pair._shared["erf"]
+        return pair._shared("erf", lambda: _Smoothed(pair, 0.5, 0.5))
 
 
 @built_in
@@ -124,7 +123,8 @@ class Tanh(_Odd):
         shape = (-1, *[1] * max(pair.std1.dim(), pair.std2.dim(), pair.versine.dim()))
         weights = pair.versine.new_tensor(_TANH_WEIGHTS).view(shape)
         noise = 0.5 / pair.versine.new_tensor(_TANH_SLOPES).view(shape).square()
-        return 2 / math.pi * weights.unsqueeze(1) * weights, _Smoothed(pair, noise.unsqueeze(1), noise)
+        terms = pair._shared("tanh", lambda: _Smoothed(pair, noise.unsqueeze(1), noise))
+        return 2 / math.pi * weights.unsqueeze(1) * weights, terms
 
 
 @built_in
@@ -147,13 +147,16 @@ class Sigmoid(Activation):
         return torch.sigmoid(z)
 
     def product(self, pair: GaussianPair) -> Tensor:
-        return (1 + Tanh().product(pair._scaled(0.5))) / 4
+        return (1 + Tanh().product(self._halved(pair))) / 4
 
     def derivative_product(self, pair: GaussianPair) -> Tensor:
-        return Tanh().derivative_product(pair._scaled(0.5)) / 16
+        return Tanh().derivative_product(self._halved(pair)) / 16
 
     def mean(self, std: Tensor) -> Tensor:
         return torch.full_like(std, 0.5)
+
+    def _halved(self, pair: GaussianPair) -> GaussianPair:
+        return pair._shared("halved", lambda: pair._scaled(0.5))
 
 
 @built_in
@@ -180,17 +183,20 @@ class GELU(Activation):
         return torch.nn.functional.gelu(z)
 
     def product(self, pair: GaussianPair) -> Tensor:
-        gate = _Smoothed(pair, 1.0, 1.0)
+        gate = self._gate(pair)
         bend = pair.std1 * pair.std2 * gate.signal * gate.cosine + gate.sine.square() * gate.arcsine_slope
         return pair.covariance / 4 + (pair.covariance * gate.arcsine + bend) / (2 * math.pi)
 
     def derivative_product(self, pair: GaussianPair) -> Tensor:
-        gate = _Smoothed(pair, 1.0, 1.0)
+        gate = self._gate(pair)
         spread = 1 / (1 + pair.variance1) + 1 / (1 + pair.variance2) + gate.arcsine_slope.square()
         return 0.25 + (gate.arcsine + gate.sine / gate.cosine * spread) / (2 * math.pi)
 
     def mean(self, std: Tensor) -> Tensor:
         return std.square() * (2 * math.pi * (1 + std.square())).rsqrt()
+
+    def _gate(self, pair: GaussianPair) -> _Smoothed:
+        return pair._shared("gelu", lambda: _Smoothed(pair, 1.0, 1.0))
 
 
 @built_in
