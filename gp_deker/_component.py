@@ -4,13 +4,26 @@ import difflib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from typing_extensions import Self, dataclass_transform
 
 
 class Component:
     """An immutable part of a kernel's structure."""
+
+    _MOMENT_NAMES: ClassVar[tuple[str, ...]] = ()
+    # Members that follow from those moments, and that our own parts replace with faster or more exact ones.
+    _SHORTCUT_NAMES: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass with moments of its own must not inherit shortcuts that were worked out for other ones."""
+        super().__init_subclass__(**options)
+        for name in cls._SHORTCUT_NAMES:
+            owner, *overridden = (each for each in cls.__mro__ if name in vars(each))
+            is_our_shortcut = overridden and owner.__module__.startswith(f"{__package__}.")
+            if is_our_shortcut and any(getattr(cls, each) is not getattr(owner, each) for each in cls._MOMENT_NAMES):
+                setattr(cls, name, vars(overridden[-1])[name])
 
     def __repr__(self) -> str:
         settings = (f"{name}={_describe(value)}" for name, value in vars(self).items() if not name.startswith("_"))

@@ -42,6 +42,8 @@ class DataMap(Component, ABC):
     #: The kernel's hyperparameters that the map reads. The others arrive as zeros.
     hyperparameters: ClassVar[tuple[str, ...]] = ("data_variance",)
 
+    _MOMENT_NAMES = ("product",)
+    _SHORTCUT_NAMES = ("_homogeneous", "_versine")
     # Whether Γ(c·x) = c·Γ(x) for c > 0.
     _homogeneous = False
 
@@ -140,7 +142,7 @@ class RBF(DataMap):
     hyperparameters = ("data_variance", "data_mean")
 
     def product(self, inputs: GaussianPair, data_variance: Tensor, data_mean: Tensor) -> Tensor:
-        return (data_variance + data_mean.square()) / 2 * (1 - self._versine(inputs))
+        return (data_variance + data_mean.square()) / 2 * (1 - RBF._versine(self, inputs))
 
     def mean(self, norm: Tensor, data_variance: Tensor, data_mean: Tensor) -> Tensor:
         return data_mean / 2 * torch.exp(-norm.square() / 2)

@@ -50,6 +50,9 @@ class Family(Nonlinearity, ABC):
         gram = DEKERKernel(family=Gaussian())(x_test).to_dense()
     """
 
+    _MOMENT_NAMES = ("moments",)
+    _SHORTCUT_NAMES = ("_homogeneous", "_row_terms", "_versine")
+
     @abstractmethod
     def rho(self, z: Tensor) -> Tensor:
         """``ρ(z)``."""

@@ -60,6 +60,8 @@ class Activation(Nonlinearity, ABC):
         gram = NTKernel(1, Square(), weight_variance=1.0)(x_test).to_dense()
     """
 
+    _MOMENT_NAMES = ("product", "derivative_product")
+    _SHORTCUT_NAMES = ("_homogeneous", "_rms", "_versine", "_correlation_slope", "_gain")
     # For a closed form that stands in for a user's function: that function's description as a series.
     _in_place_of: str | None = None
 

@@ -23,29 +23,32 @@ class _TwoSlopes(Activation):
     def _left_slope(self) -> float: ...
 
     @property
-    def _gain(self) -> float:
+    def _mean_square_slope(self) -> float:
         return (1 + self._left_slope**2) / 2
+
+    _gain = _mean_square_slope
 
     @property
     def _kink(self) -> float:
         """How much of ReLU's bend the function has: 0 for the identity, 2 for the absolute value."""
-        return (1 - self._left_slope) ** 2 / (2 * self._gain)
+        return (1 - self._left_slope) ** 2 / (2 * self._mean_square_slope)
 
     def __call__(self, z: Tensor) -> Tensor:
         return torch.nn.functional.leaky_relu(z, self._left_slope)
 
     def product(self, pair: GaussianPair) -> Tensor:
-        rms1, rms2 = self._rms(pair.std1), self._rms(pair.std2)
-        return rms1 * (1 - self._versine(pair, rms1, rms2)) * rms2
+        # A subclass may call these moments from its own, and then has the general shortcuts, which would call back.
+        rms1, rms2 = (_TwoSlopes._rms(self, std) for std in (pair.std1, pair.std2))
+        return rms1 * (1 - _TwoSlopes._versine(self, pair)) * rms2
 
     def derivative_product(self, pair: GaussianPair) -> Tensor:
-        return self._gain * self._correlation_slope(pair)
+        return self._mean_square_slope * _TwoSlopes._correlation_slope(self, pair)
 
     def mean(self, std: Tensor) -> Tensor:
         return std * ((1 - self._left_slope) / math.sqrt(2 * math.pi))
 
     def _rms(self, std: Tensor) -> Tensor:
-        return math.sqrt(self._gain) * std
+        return math.sqrt(self._mean_square_slope) * std
 
     def _versine(self, pair: GaussianPair, *unused_scales: Tensor) -> Tensor:
         return pair._versine_after_kink(self._kink)

@@ -216,8 +216,8 @@ class Sin(_Odd):
         return torch.sin(z)
 
     def product(self, pair: GaussianPair) -> Tensor:
-        # The difference of the two exponentials would cancel at small variances.
-        return self.derivative_product(pair) * pair.covariance.tanh()
+        # The difference of the two exponentials would cancel at small variances. A subclass may change either moment.
+        return Sin.derivative_product(self, pair) * pair.covariance.tanh()
 
     def derivative_product(self, pair: GaussianPair) -> Tensor:
         return (torch.exp(-pair.squared_distance / 2) + torch.exp(-pair._reflected().squared_distance / 2)) / 2
