@@ -1,5 +1,6 @@
 """Gaussian moments of activations, families and data maps against quadrature and against Price's theorem."""
 
+import functools
 import math
 from functools import partial
 from itertools import pairwise
@@ -22,8 +23,13 @@ CLOSED_FORMS = [*map(as_activation, ACTIVATIONS), LeakyReLU(0.3), LeakyReLU(-2)]
 FUNCTIONS = [functional.softplus, functional.silu, functional.elu]
 
 
+@functools.cache
+def gauss_legendre(nodes):
+    return [torch.tensor(each) for each in np.polynomial.legendre.leggauss(nodes)]
+
+
 def panels(edges, nodes):
-    points, weights = (torch.tensor(each) for each in np.polynomial.legendre.leggauss(nodes))
+    points, weights = gauss_legendre(nodes)
     half = edges.diff()[:, None] / 2
     return (edges[:-1, None] + half * (points + 1)).flatten(), (half * weights).flatten()
 

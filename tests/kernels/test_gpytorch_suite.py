@@ -10,7 +10,7 @@ from torch import nn
 from gp_deker import NTKernel
 from gp_deker.activations import ReLU
 
-from ..support import every_kernel
+from ..support import every_kernel, shares_loops
 
 NAMES = [name for name in dir(BaseKernelTestCase) if name.startswith("test_")]
 
@@ -37,6 +37,7 @@ def case_for(build):
 
 
 @every_kernel
+@shares_loops
 @pytest.mark.usefixtures("float32")
 def test_base_kernel_test_case(build):
     case = case_for(build)
