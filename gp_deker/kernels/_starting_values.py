@@ -4,13 +4,10 @@ import math
 
 import torch
 
-from .._caches import EqualityCache
 from .._numerics.pair import GaussianPair
 from ..activations import Activation
 
 _ROUNDS = 4
-# A search takes many times as long as the rest of building a kernel does.
-_SEARCHED = EqualityCache[float]()
 
 
 def default_bias_variance(activation: Activation, depth: int | float) -> float:
@@ -35,11 +32,7 @@ def critical_weight_variance(activation: Activation, depth: int, residual: float
     target = max(1 - residual**2, 1 / (depth + 1))
     if activation._homogeneous:
         return target / activation._gain
-    return _SEARCHED.fetch((depth, residual), activation, lambda: _search(activation, depth, residual, target))
 
-
-def _search(activation: Activation, depth: int, residual: float, target: float) -> float:
-    """The weight variance at which a layer's gain is ``target`` on average."""
     bias_variance = default_bias_variance(activation, depth)
     lower, upper = 1e-4, 1e4
     for _ in range(_ROUNDS):

@@ -1,8 +1,7 @@
 """Gaussian moments of activations, families and data maps against quadrature and against Price's theorem."""
 
-import functools
 import math
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -23,7 +22,7 @@ CLOSED_FORMS = [*map(as_activation, ACTIVATIONS), LeakyReLU(0.3), LeakyReLU(-2)]
 FUNCTIONS = [functional.softplus, functional.silu, functional.elu]
 
 
-@functools.cache
+@cache
 def gauss_legendre(nodes):
     return [torch.tensor(each) for each in np.polynomial.legendre.leggauss(nodes)]
 

@@ -1,4 +1,4 @@
-"""Kernels share compiled code and starting values if their parts are equal, and only then."""
+"""Kernels share compiled code if their parts are equal, and only then."""
 
 import copy
 import math
@@ -60,11 +60,6 @@ def test_a_setting_that_a_subclass_adds_counts(build):
             results.append(dense(kernel, x).detach())
         assert_matches(results[-1], results[-2])
     assert not torch.allclose(results[0], results[-1])
-
-
-def test_such_a_setting_counts_for_the_starting_values():
-    whole, half = (NTKernel(3, scaled(ScaledErf, scale)).weight_variance.item() for scale in (1.0, 0.5))
-    assert half > 3 * whole
 
 
 @dataclass(frozen=True)
