@@ -55,6 +55,11 @@ class _Smoothed:
         return self.precision / self.cosine
 
 
+def _smoothed(pair: GaussianPair, noise: float) -> _Smoothed:
+    """With the same noise on both sides."""
+    return pair._shared(f"noise {noise}", lambda: _Smoothed(pair, noise, noise))
+
+
 class _Odd(Activation):
     def mean(self, std: Tensor) -> Tensor:
         return torch.zeros_like(std)
@@ -78,13 +83,10 @@ class Erf(_Odd):
         return torch.erf(z)
 
     def product(self, pair: GaussianPair) -> Tensor:
-        return 2 / math.pi * self._smoothed(pair).arcsine
+        return 2 / math.pi * _smoothed(pair, 0.5).arcsine
 
     def derivative_product(self, pair: GaussianPair) -> Tensor:
-        return 2 / math.pi * self._smoothed(pair).arcsine_slope
-
-    def _smoothed(self, pair: GaussianPair) -> _Smoothed:
-        return pair._shared("erf", lambda: _Smoothed(pair, 0.5, 0.5))
+        return 2 / math.pi * _smoothed(pair, 0.5).arcsine_slope
 
 
 @built_in
@@ -120,11 +122,14 @@ class Tanh(_Odd):
 
     def _terms(self, pair: GaussianPair) -> tuple[Tensor, _Smoothed]:
         """Every pair of error functions, along two new leading dimensions."""
-        shape = (-1, *[1] * max(pair.std1.dim(), pair.std2.dim(), pair.versine.dim()))
-        weights = pair.versine.new_tensor(_TANH_WEIGHTS).view(shape)
-        noise = 0.5 / pair.versine.new_tensor(_TANH_SLOPES).view(shape).square()
-        terms = pair._shared("tanh", lambda: _Smoothed(pair, noise.unsqueeze(1), noise))
-        return 2 / math.pi * weights.unsqueeze(1) * weights, terms
+
+        def compute() -> tuple[Tensor, _Smoothed]:
+            shape = (-1, *[1] * max(pair.std1.dim(), pair.std2.dim(), pair.versine.dim()))
+            weights = pair.versine.new_tensor(_TANH_WEIGHTS).view(shape)
+            noise = 0.5 / pair.versine.new_tensor(_TANH_SLOPES).view(shape).square()
+            return 2 / math.pi * weights.unsqueeze(1) * weights, _Smoothed(pair, noise.unsqueeze(1), noise)
+
+        return pair._shared("tanh", compute)
 
 
 @built_in
@@ -183,20 +188,17 @@ class GELU(Activation):
         return torch.nn.functional.gelu(z)
 
     def product(self, pair: GaussianPair) -> Tensor:
-        gate = self._gate(pair)
+        gate = _smoothed(pair, 1.0)
         bend = pair.std1 * pair.std2 * gate.signal * gate.cosine + gate.sine.square() * gate.arcsine_slope
         return pair.covariance / 4 + (pair.covariance * gate.arcsine + bend) / (2 * math.pi)
 
     def derivative_product(self, pair: GaussianPair) -> Tensor:
-        gate = self._gate(pair)
+        gate = _smoothed(pair, 1.0)
         spread = 1 / (1 + pair.variance1) + 1 / (1 + pair.variance2) + gate.arcsine_slope.square()
         return 0.25 + (gate.arcsine + gate.sine / gate.cosine * spread) / (2 * math.pi)
 
     def mean(self, std: Tensor) -> Tensor:
         return std.square() * (2 * math.pi * (1 + std.square())).rsqrt()
-
-    def _gate(self, pair: GaussianPair) -> _Smoothed:
-        return pair._shared("gelu", lambda: _Smoothed(pair, 1.0, 1.0))
 
 
 @built_in

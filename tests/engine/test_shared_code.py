@@ -11,6 +11,7 @@ from torch import nn
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel, activations, data_maps, families
 
+from ..modules.support import Written
 from ..support import assert_matches, dense
 
 
@@ -78,34 +79,26 @@ class Quadratic(activations.Activation):
         return linear + 4 * square * pair.covariance
 
 
-class Applies(nn.Module):
-    def __init__(self, activation):
-        super().__init__()
-        self.activation = activation
-
-    def forward(self, z):
-        return self.activation(z)
+def through_quadratic(gram, square):
+    """The covariance of ``z + square·z²``, by Isserlis' theorem."""
+    return gram + square**2 * (gram.diagonal().outer(gram.diagonal()) + 2 * gram.square())
 
 
 @pytest.mark.parametrize("evaluation", ["auto", "compiled"])
 @pytest.mark.parametrize("array", [torch.tensor, np.array])
 def test_activations_whose_fields_are_arrays(array, evaluation):
     x = torch.randn(9, 2)
-    inner = x @ x.T / 2
     for square in (0.1, 0.2):
         kernel = NNGPKernel(1, Quadratic(array([1.0, square])), bias_variance=0, evaluation=evaluation)
         kernel.weight_variance = 1.0
-        expected = inner + square**2 * (inner.diagonal().outer(inner.diagonal()) + 2 * inner.square())
-        assert_matches(dense(kernel, x), expected)
+        assert_matches(dense(kernel, x), through_quadratic(x @ x.T / 2, square))
 
 
 def test_a_module_with_two_such_activations():
-    first, second = (Applies(Quadratic(np.array([1.0, square]))) for square in (0.1, 0.2))
+    first, second = (Written(Quadratic(np.array([1.0, square]))) for square in (0.1, 0.2))
     module = nn.Sequential(nn.Linear(2, 4), first, nn.Linear(4, 4), second, nn.Linear(4, 1))
     x = torch.randn(9, 2)
-    expected = x @ x.T / 2
-    for square in (0.1, 0.2):
-        expected = expected + square**2 * (expected.diagonal().outer(expected.diagonal()) + 2 * expected.square())
+    expected = through_quadratic(through_quadratic(x @ x.T / 2, 0.1), 0.2)
     assert_matches(dense(NNGPKernel.from_module(module, (2,), weight_variance=1.0, bias_variance=0), x), expected)
 
 
