@@ -8,6 +8,7 @@ from . import distributed as distributed
 from . import estimators as estimators
 from . import finite as finite
 from . import metrics as metrics
+from ._dependencies.settings import move_defaults as _move_defaults
 from ._fitting import fit
 from ._flow import GradientFlow
 from .kernels import DEKERKernel, EmpiricalNTKernel, NNGPKernel, NTKernel
@@ -26,6 +27,7 @@ __all__ = [
 ]
 
 _format_1.register_old_names()
+_move_defaults()
 
 
 def __getattr__(name: str) -> ModuleType:

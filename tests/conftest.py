@@ -55,12 +55,10 @@ def float32(_seeded_float64):
 
 @pytest.fixture
 def default_solvers(monkeypatch):
-    """GPyTorch's own solver settings. Importing BoTorch, as some test files do, changes them."""
+    """As they are without BoTorch, which some test files import."""
     fast = gpytorch.settings.fast_computations
-    for flag in (fast.covar_root_decomposition, fast.log_prob, fast.solves):
+    for flag in (fast.log_prob, fast.solves):
         monkeypatch.setattr(flag, "_default", True)
-    with gpytorch.settings.max_cholesky_size(800):
-        yield
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """Evaluating any GPyTorch kernel exactly, and safely from several threads.
 
 GPyTorch's own ``evaluate_kernel`` switches a process-wide setting and clears the kernel's ``active_dims`` while it
-works, and above 800 rows it approximates some products of kernels. So sums, products and scales are taken apart here,
-and the kernels in them are called directly.
+works, and it multiplies some kernels through their roots. So sums, products and scales are taken apart here, and the
+kernels in them are called directly.
 """
 
 import functools

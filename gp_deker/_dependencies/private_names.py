@@ -1,9 +1,10 @@
-"""Every private or experimental name that this package reads from torch, GPyTorch and linear_operator.
+"""Every private or experimental name that this package uses from torch, GPyTorch and linear_operator.
 
 Each is looked up when it is used, so a library that drops one breaks that use alone. The underscored hooks that
 subclasses override, such as ``LinearOperator._matmul`` and ``Module._apply``, stay with those subclasses.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from gpytorch import Module
 from gpytorch.distributions import MultitaskMultivariateNormal
+from gpytorch.models import ExactGP
 from linear_operator import LinearOperator
 from torch import Tensor
 
@@ -70,3 +72,21 @@ def is_interleaved(distribution: MultitaskMultivariateNormal) -> bool:
 def submatrix(operator: LinearOperator, rows: Tensor) -> LinearOperator:
     """These rows and the same columns. Indexing twice would lose the symmetry, which halves the work."""
     return operator._getitem(rows, rows, *[slice(None)] * len(operator.batch_shape))
+
+
+def set_value(setting: Any, value: float) -> None:
+    """Outside any ``with`` block, for one of GPyTorch's settings that hold a number."""
+    setting._set_value(value)
+
+
+def set_default_state(flag: Any, *, on: bool) -> None:
+    """For one of GPyTorch's settings that are on or off. A state that the user has set is kept apart, and wins."""
+    flag._default = on
+
+
+def calling_model() -> ExactGP | None:
+    """The model whose call this thread is in. GPyTorch tells a kernel nothing of it."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not ExactGP.__call__.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]

@@ -1,15 +1,42 @@
-"""GPyTorch's solver settings, read in one place and passed on as arguments. This package never changes them.
-
-GPyTorch cannot tell a size that was set to its default from one that was left alone, so a default counts as unset.
-"""
+"""GPyTorch's solver settings: their defaults are moved once, and after that they are only read."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from gpytorch import settings
 
-#: GPyTorch's default for the largest matrix that it factorises.
-CHOLESKY_SIZE = 800
-_PRECONDITIONER_SIZE = 15
+from .private_names import set_default_state, set_value
+
+#: Up to this many rows, a matrix-free kernel's matrix takes less memory than its solver does.
+ALWAYS_STORED_ROWS = 800
+
+
+class _Unchosen(int):
+    """Our default for a size. Its type tells it from the same number set by the user."""
+
+
+class _Defaults(NamedTuple):
+    gpytorch: float
+    ours: float
+
+
+_DEFAULTS = {
+    settings.max_cholesky_size: _Defaults(800, _Unchosen(4096)),
+    # With a lower rank, the Lanczos estimate of a log determinant is biased by several percent.
+    settings.max_preconditioner_size: _Defaults(15, _Unchosen(400)),
+    settings.cg_tolerance: _Defaults(1, 1e-4),
+    # linear_operator's iteration stalls a little below this, and would then run to its limit and warn.
+    settings.eval_cg_tolerance: _Defaults(0.01, 1e-5),
+}
+
+
+def move_defaults() -> None:
+    """GPyTorch's own leave these kernels' variances many times too high, and a kernel in a sum has no say in them."""
+    for setting, defaults in _DEFAULTS.items():
+        if setting.value() == defaults.gpytorch:
+            set_value(setting, defaults.ours)
+    # Its roots for samples, fantasies and products of kernels would have rank 100, however large the error.
+    set_default_state(settings.fast_computations.covar_root_decomposition, on=False)
 
 
 @dataclass(frozen=True)
@@ -27,13 +54,17 @@ class SolverOptions:
 
     @classmethod
     def from_settings(cls) -> "SolverOptions":
-        size, rank = settings.max_cholesky_size.value(), settings.max_preconditioner_size.value()
+        size, rank = settings.max_cholesky_size, settings.max_preconditioner_size
         fast_solves = settings.fast_computations.solves
-        chosen = size != CHOLESKY_SIZE or not fast_solves.is_default()
+        is_asked_for = fast_solves.on() and (_is_chosen(size) or not fast_solves.is_default())
         return cls(
-            # Importing BoTorch raises the size, which should not make a matrix-free kernel store its matrix.
-            cholesky_size=min(size, CHOLESKY_SIZE),
+            cholesky_size=min(size.value(), ALWAYS_STORED_ROWS),
             max_iterations=settings.max_cg_iterations.value(),
-            preconditioner_rank=None if rank == _PRECONDITIONER_SIZE else rank,
-            gpytorch_solver_above=size if chosen and fast_solves.on() else None,
+            preconditioner_rank=rank.value() if _is_chosen(rank) else None,
+            gpytorch_solver_above=size.value() if is_asked_for else None,
         )
+
+
+def _is_chosen(setting: Any) -> bool:
+    """GPyTorch's default counts as unset: a ``with`` block around the import puts it back when it ends."""
+    return not isinstance(setting.value(), _Unchosen) and setting.value() != _DEFAULTS[setting].gpytorch

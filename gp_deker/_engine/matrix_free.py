@@ -40,7 +40,7 @@ class _Unstored(DenseLinearOperator):
     """A matrix with no structure, like its base class, but one whose ``tensor`` is computed only if it is asked for.
 
     linear_operator multiplies two operators elementwise exactly if one is of that class. For any others it multiplies
-    root decompositions, which above 800 rows are off by percents.
+    root decompositions, which add jitter or are of low rank.
     """
 
     # The base class would store the matrix for these.

@@ -65,7 +65,7 @@ class LazyCovariance(LinearOperator):
         return DenseLinearOperator(self.to_dense())
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
-        # GPyTorch's own would add jitter where training has left no variance, and approximate above 800 points.
+        # GPyTorch's own would add jitter where training has left no variance.
         covariance = self._moments.covariance
         root, failed = torch.linalg.cholesky_ex(covariance)
         if failed.any():

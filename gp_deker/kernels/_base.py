@@ -37,7 +37,7 @@ from ._input_checks import (
     without_collapse,
 )
 from ._parameters import ParameterizedKernel
-from ._prediction import ExactPredictionStrategy
+from ._prediction import ExactPredictionStrategy, check_missing_targets_are_left_out
 
 # About this many numbers are kept for each row in each layer.
 _NUMBERS_FOR_A_ROW = 4
@@ -141,6 +141,7 @@ class RecursiveKernel(ParameterizedKernel):
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Tensor | LinearOperator:
         try:
+            check_missing_targets_are_left_out()
             return self._evaluate(x1, x2, diag, last_dim_is_batch)
         except Exception as error:
             if diag or settings.lazily_evaluate_kernels.on():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._checks import rounding_remedy
 from .._dependencies.lazy_kernels import diagonal, evaluate
+from .._dependencies.private_names import calling_model
 from .._dependencies.settings import SolverOptions
 from .._engine.matrix_free import is_matrix_free
 from .._models import missing_targets
@@ -37,8 +38,7 @@ class _Conditioned(NamedTuple):
 class ExactPredictionStrategy(DefaultPredictionStrategy):
     """Predicts by Cholesky, or by tight conjugate gradients if the kernel is matrix-free.
 
-    Above 800 points GPyTorch's default is conjugate gradients at a tolerance that leaves the variances of these
-    kernels tens of percents off. It is used only if the user's settings ask for it.
+    GPyTorch's own solver is used only if the user's settings ask for it.
     """
 
     _kept: _Conditioned | None = None
@@ -85,7 +85,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     ) -> "ExactPredictionStrategy":
         if self._condition(SolverOptions.from_settings()).posterior is None:
             return super().get_fantasy_strategy(inputs, targets, full_inputs, full_targets, full_output, **kwargs)
-        # GPyTorch's update of its caches is approximate above 800 points, so the new model conditions afresh.
+        # GPyTorch's update works on caches that this strategy does not keep, so the new model conditions afresh.
         return type(self)(full_inputs, full_output, full_targets, self.likelihood.get_fantasy_likelihood(**kwargs))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -128,6 +128,22 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         else:
             posterior = CholeskyPosterior(covariance, residual)
         return _Conditioned(posterior, missing, current)
+
+
+def check_missing_targets_are_left_out() -> None:
+    """GPyTorch's own prediction leaves a NaN target out of the means, but takes it as observed in the variances."""
+    if settings.observation_nan_policy.value() == "ignore" or settings.skip_posterior_variances.on():
+        return
+    model = calling_model()
+    if model is None or model.training or settings.prior_mode.on():
+        return
+    if not isinstance(model.prediction_strategy, ExactPredictionStrategy | None) and model.train_targets.isnan().any():
+        raise ValueError(
+            "model.train_targets holds NaN, and the model's covariance is not just one of gp_deker's kernels, bare or "
+            "scaled. GPyTorch would then count those rows as observed, and give variances that are too small. Drop the "
+            "rows; for several outputs, list the observed ones and multiply by an IndexKernel. The means alone are "
+            "right: get them under gpytorch.settings.skip_posterior_variances()."
+        )
 
 
 def warn_if_rounding_matters(prior: LinearOperator, noisy: LinearOperator) -> None:

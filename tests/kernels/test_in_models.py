@@ -1,7 +1,5 @@
 """The kernels inside GPyTorch's and BoTorch's own machinery."""
 
-import subprocess
-import sys
 from functools import partial
 
 import gpytorch
@@ -12,7 +10,7 @@ from linear_operator.utils.warnings import NumericalWarning
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel
 
-from ..support import GP, ROOT, assert_matches, dense, every_kernel, gradients, main_kernels, posterior_by_cholesky
+from ..support import GP, assert_matches, dense, every_kernel, gradients, main_kernels, posterior_by_cholesky
 
 
 @main_kernels
@@ -77,33 +75,6 @@ def test_predictions_and_fantasies_at_training_rows(build):
     for model in (whole, part.get_fantasy_model(x[8:], y[8:])):
         assert_matches(model(test).mean, mean, 1e-10)
         assert_matches(model(test).covariance_matrix, covariance, 1e-10)
-
-
-@pytest.mark.parametrize("preamble", ["pass", "import botorch"])
-def test_both_sides_of_800_points_match_cholesky(preamble):
-    """In a process of its own, since importing BoTorch changes GPyTorch's solver settings."""
-    script = f"""
-{preamble}
-import gpytorch, torch, warnings
-from gp_deker import NNGPKernel, fit
-from tests.support import GP, assert_matches, dense, posterior_by_cholesky
-torch.set_default_dtype(torch.float64)
-torch.manual_seed(0)
-warnings.filterwarnings("ignore", "fit stopped")
-for n in (800, 801):
-    x, test = torch.randn(n, 3), torch.randn(20, 3)
-    y = x.sum(-1).sin() + 0.1 * torch.randn(n)
-    model = GP(x, y, gpytorch.kernels.ScaleKernel(NNGPKernel(1)), noise=0.01)
-    result = fit(model, max_iter=1, progress=False)
-    covariance = dense(model.covar_module, x) + model.likelihood.noise * torch.eye(n)
-    expected = torch.distributions.MultivariateNormal(0 * y, covariance).log_prob(y)
-    assert_matches(expected, result.log_marginal_likelihood)
-    mean, covariance = posterior_by_cholesky(model, test)
-    assert_matches(model(test).mean, mean, 1e-8)
-    assert_matches(model(test).variance, covariance.diagonal(), 1e-8)
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT, check=False)
-    assert result.returncode == 0, result.stderr
 
 
 def test_a_solver_that_the_user_chose_is_respected():

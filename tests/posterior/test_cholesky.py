@@ -1,6 +1,7 @@
 """A model's predictions from a stored covariance, and which solver makes them."""
 
 import copy
+import operator
 import pickle
 
 import gpytorch
@@ -9,13 +10,11 @@ import torch
 from botorch.acquisition import qKnowledgeGradient
 from botorch.models import SingleTaskGP
 from gpytorch import settings
-from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from gpytorch.kernels import MultitaskKernel, RBFKernel, ScaleKernel
-from gpytorch.likelihoods import MultitaskGaussianLikelihood
+from gpytorch.kernels import RBFKernel, ScaleKernel
 
 from gp_deker import GradientFlow, NNGPKernel
 
-from ..support import GP, assert_matches, dense, posterior_by_cholesky, regression
+from ..support import GP, assert_matches, posterior_by_cholesky, regression
 
 
 def with_missing_targets(kernel):
@@ -66,46 +65,15 @@ def test_a_missing_target_without_a_policy_is_named():
         model(torch.randn(3, 1))
 
 
-class Jittered(GP):
-    def forward(self, x):
-        return MultivariateNormal(self.mean_module(x), self.covar_module(x).add_jitter(1e-8))
-
-
-class Multitask(GP):
-    def forward(self, x):
-        return MultitaskMultivariateNormal(x.new_zeros(len(x), 2), self.covar_module(x))
-
-
-@pytest.mark.parametrize("case", ["jitter", "not lazy", "sum", "product"])
-@pytest.mark.usefixtures("default_solvers")
-def test_the_readmes_setting_is_exact_where_the_kernel_has_no_say(case):
-    kernel = {"sum": NNGPKernel(1) + RBFKernel(), "product": NNGPKernel(1) * RBFKernel()}.get(case, NNGPKernel(1))
-    plain, x = regression(900, kernel), torch.randn(5, 3)
-    model = Jittered(*plain.train_inputs, plain.train_targets, plain.covar_module, 0.01) if case == "jitter" else plain
-    with settings.fast_computations(False, False, False), settings.lazily_evaluate_kernels(case != "not lazy"):
-        variance = model.eval()(x).variance
-    assert_matches(variance, posterior_by_cholesky(plain, x)[1].diagonal(), 1e-4)
-
-
-@pytest.mark.usefixtures("default_solvers")
-def test_the_readmes_setting_is_exact_for_multitask_models_with_fast_variances():
-    x, test = torch.randn(450, 3), torch.randn(5, 3)
-    likelihood = MultitaskGaussianLikelihood(2, has_task_noise=False)
-    model = Multitask(x, torch.randn(450, 2), MultitaskKernel(NNGPKernel(1), 2), 0.01, likelihood=likelihood).eval()
-    with settings.fast_computations(False, False, False), settings.fast_pred_var():
-        variance = model(test).variance
-    kernel = model.covar_module
-    cross = dense(kernel, x, test)
-    expected = dense(kernel, test) - cross.T @ torch.linalg.solve(dense(kernel, x) + 0.01 * torch.eye(900), cross)
-    assert_matches(variance.flatten(), expected.diagonal().detach(), 1e-7)
-
-
-@pytest.mark.parametrize("setting", [settings.fast_pred_var, lambda: settings.max_cholesky_size(800)])
-@pytest.mark.usefixtures("default_solvers")
-def test_neither_fast_variances_nor_a_default_size_ends_exactness(setting):
-    model, x = regression(900, NNGPKernel(1)), torch.randn(5, 3)
-    with setting():
-        assert_matches(model(x).variance, posterior_by_cholesky(model, x)[1].diagonal(), 1e-8)
+@pytest.mark.parametrize("policy", ["mask", "fill"])
+@pytest.mark.parametrize("join", [operator.add, operator.mul])
+def test_missing_targets_are_refused_where_gpytorch_would_count_them_as_observed(policy, join):
+    (model, without), x = with_missing_targets(join(NNGPKernel(), RBFKernel())), torch.randn(5, 1)
+    with settings.observation_nan_policy(policy):
+        with pytest.raises(ValueError, match=r"holds NaN.*too small.*Drop the rows"):
+            model(x).variance  # noqa: B018
+        with settings.skip_posterior_variances():
+            assert_matches(model(x).mean, posterior_by_cholesky(without, x)[0], 1e-8)
 
 
 @pytest.mark.parametrize("rows", [5, 600])
