@@ -59,4 +59,4 @@ print(gp_deker.__version__)
 
 def test_the_oldest_versions_that_are_tested_are_the_floors():
     floors = re.findall(r"^    (\S+)>=(\S+)", (ROOT / "setup.cfg").read_text(), flags=re.MULTILINE)
-    assert re.findall(r"(\S+)==(\S+)", (ROOT / ".ci" / "oldest.txt").read_text()) == floors
+    assert re.findall(r"(\S+)==(\S+)", (ROOT / ".ci" / "oldest.txt").read_text()) == [*floors, ("llvmlite", "0.44")]

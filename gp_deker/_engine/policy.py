@@ -14,7 +14,8 @@ from torch import Tensor
 
 from .._caches import EqualityCache
 from .._dependencies.private_names import compiler_cause
-from .._dependencies.settings import CHOLESKY_SIZE
+from .._dependencies.settings import ALWAYS_STORED_ROWS
+from .._loops.code import NoLoopsHereError
 from .._memory import total_bytes
 from .._numerics.stages import EAGER, Runner
 from .._positions.recursion import AnyRecursion, SpatialRecursion
@@ -77,6 +78,8 @@ class _History:
         raise RuntimeError(message) from error
 
     def _explain(self, error: Exception) -> str:
+        if isinstance(error, NoLoopsHereError):
+            return str(error)
         error = compiler_cause(error)
         cause = next(iter(str(error).strip().splitlines()), "").rstrip(".")
         remedy = "Write the moments in common elementwise torch operations, with no branch on values."
@@ -88,7 +91,7 @@ _HISTORIES = EqualityCache[_History]()
 
 def is_too_large_to_store(batch: int, rows: int, columns: int, like: Tensor) -> bool:
     """What ``matrix_free=None`` means. Only a matrix that is not stored can be divided among ranks."""
-    if Ranks.current is not None and rows * columns > CHOLESKY_SIZE**2:
+    if Ranks.current is not None and rows * columns > ALWAYS_STORED_ROWS**2:
         return True
     return batch * rows * columns * like.element_size() > _LARGEST_STORED_FRACTION * total_bytes(like.device)
 

@@ -4,10 +4,13 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import llvmlite
 import torch
 from llvmlite import binding, ir
+from torch.torch_version import TorchVersion
 
-INTEGER, POINTER = ir.IntType(64), ir.PointerType()
+# llvmlite 0.44 has no pointers without a type, so each access casts this one.
+INTEGER, POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
 _REALS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 #: A formula is one long chain of dependent operations, so a vector can span several registers that take turns.
 MAX_REGISTERS = 4
@@ -15,6 +18,25 @@ MAX_REGISTERS = 4
 _COSTLIEST_SHORT_LAYER = 8
 
 Operand: TypeAlias = "Value | float"
+
+
+class NoLoopsHereError(RuntimeError):
+    """No formula can be compiled in this process. The text has the cause and the remedy."""
+
+
+def check_can_compile() -> None:
+    # An installed numba holds llvmlite at a version of its own, so older ones are allowed and only go unused.
+    if TorchVersion(llvmlite.__version__) < "0.44":
+        raise NoLoopsHereError(
+            f"Generated loops need llvmlite 0.44 or later, and this is {llvmlite.__version__}. Upgrade it, together "
+            "with numba if you have that."
+        )
+    try:
+        binding.check_jit_execution()
+    except OSError as error:
+        raise NoLoopsHereError(
+            "This process may not make executable memory, which generated loops need. Allow that in its sandbox."
+        ) from error
 
 
 def vector_size(dtype: torch.dtype, registers: int = MAX_REGISTERS) -> int:
@@ -158,20 +180,23 @@ class Array:
 
     def starting_at(self, index: Operand) -> "Array":
         index = index if isinstance(index, Value) else self._code.integer(index)
-        pointer = self._code.write("gep", self.pointer, [index.ir], source_etype=self._element)
-        return Array(pointer, self._element, self._item)
+        pointer = self._code.write("gep", self.pointer_to(self._element), [index.ir])
+        return Array(self._code.write("bitcast", pointer, POINTER), self._element, self._item)
+
+    def pointer_to(self, kind: ir.Type) -> Value:
+        return self._code.write("bitcast", self.pointer, kind.as_pointer())
 
     def prefetch(self) -> None:
         """Start to load the first item into the cache. It need not exist."""
         for_reading, keep_near, as_data = (Value(self._code, ir.IntType(32)(flag)) for flag in (0, 3, 1))
-        self._code.call("llvm.prefetch.p0", ir.VoidType(), [self.pointer, for_reading, keep_near, as_data])
+        self._code.call("llvm.prefetch.p0i8", ir.VoidType(), [self.pointer, for_reading, keep_near, as_data])
 
     def __getitem__(self, index: Operand) -> Value:
-        return self._code.write("load", self.starting_at(index).pointer, typ=self._item, align=4)
+        return self._code.write("load", self.starting_at(index).pointer_to(self._item), align=4)
 
     def __setitem__(self, index: Operand, value: Operand) -> None:
         item = value.ir if isinstance(value, Value) else self._item(value)
-        self._code.builder.store(item, self.starting_at(index).pointer.ir, align=4)
+        self._code.builder.store(item, self.starting_at(index).pointer_to(self._item).ir, align=4)
 
 
 class Code:
@@ -207,7 +232,7 @@ class Code:
 
     def call_address(self, address: Value, arguments: Sequence[Value]) -> None:
         kind = ir.FunctionType(ir.VoidType(), [each.ir.type for each in arguments])
-        self.write("call", self.write("inttoptr", address, ir.PointerType(kind)), [each.ir for each in arguments])
+        self.write("call", self.write("inttoptr", address, kind.as_pointer()), [each.ir for each in arguments])
 
     def variable(self, start: Value) -> Array:
         """An array of one item, for what a loop changes."""

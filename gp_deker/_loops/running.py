@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from .._dependencies.threads import GLOBAL_STATE_LOCK
-from .code import INTEGER, POINTER, Array, Code
+from .code import INTEGER, POINTER, Array, Code, check_can_compile
 
 #: In entries times cost. Python sees an interrupt only between calls, so a call gives each thread some hundredths of
 #: a second of work.
@@ -26,6 +26,7 @@ def built_apart(build: Callable[[], Built]) -> Built:
     """A new thread is in none of the caller's modes, such as autocast, inference mode or a torch.func transform."""
     with GLOBAL_STATE_LOCK, ThreadPoolExecutor(1) as fresh:
         # What cannot be run counts as a failed build.
+        check_can_compile()
         _launcher()
         return fresh.submit(build).result()
 
@@ -40,7 +41,9 @@ def _launcher() -> _Launcher:
     names = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
     (path,) = (path for path in (Path(torch.__file__).parent / "lib").iterdir() if path.name in names)
     library = ctypes.CDLL(str(path))
-    return _through_torch(library) if hasattr(library, "torch_parallel_for") else _through_openmp(library)
+    if hasattr(library, "torch_parallel_for"):
+        return _through_torch(library)
+    return _through_openmp(library) if hasattr(library, "GOMP_parallel") else _through_python
 
 
 def _through_torch(library: ctypes.CDLL) -> _Launcher:
@@ -61,7 +64,7 @@ def _through_openmp(library: ctypes.CDLL) -> _Launcher:
     code = Code(torch.float64, [INTEGER])
     shared = Array.at(code.arguments[0], INTEGER)
     for _ in code.range(shared[1]):
-        worker = code.write("atomic_rmw", "add", shared.pointer, code.integer(1), "monotonic")
+        worker = code.write("atomic_rmw", "add", shared.pointer_to(INTEGER), code.integer(1), "monotonic")
         code.break_unless(worker < shared[1])
         code.call_address(shared[2], [worker, worker + 1, code.write("inttoptr", shared[3], POINTER)])
     take_shares = code.compile()
@@ -71,3 +74,12 @@ def _through_openmp(library: ctypes.CDLL) -> _Launcher:
         library.GOMP_parallel(take_shares, shared.buffer_info()[0], workers, 0)
 
     return launch
+
+
+def _through_python(driver: int, workers: int, job: int) -> None:
+    """On Windows an older torch has neither. ctypes lets go of the interpreter's lock while a worker runs."""
+    work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(driver)
+    with ThreadPoolExecutor(workers) as pool:
+        for worker in range(1, workers):
+            pool.submit(work, worker, worker + 1, job)
+        work(0, 1, job)

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gp_deker._loops import code
+from gp_deker._loops import code, running
 from gp_deker._loops import program as program_module
 from gp_deker._loops.assembly import Signature
 from gp_deker._loops.program import Program
@@ -135,3 +135,33 @@ test_program.test_any_shapes_strides_and_threads()
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_python_threads_can_run_the_loops(monkeypatch):
+    monkeypatch.setattr(running, "_launcher", lambda: running._through_python)
+    monkeypatch.setattr(program_module, "WORK_IN_A_CALL", 10**7)
+    inputs, result = [torch.randn(3, 300, width) for width in (4, 1)], torch.empty(3, 300, 300, 1)
+    with threads(3):
+        built(torch.float64, True, False).run(inputs, result)
+    torch.testing.assert_close(result, by_torch(*inputs * 2))
+
+
+# Linux 6.3 and later can forbid a process to make executable memory, as systemd's MemoryDenyWriteExecute does.
+SANDBOX = "import ctypes, sys; (sys.platform == 'linux' and not ctypes.CDLL(None).prctl(65, 1, 0, 0, 0)) or exit(77)"
+OLD_LLVMLITE = "import llvmlite; llvmlite.__version__ = '0.43.0'"
+
+
+@pytest.mark.parametrize(("preamble", "cause"), [(SANDBOX, "executable memory"), (OLD_LLVMLITE, "llvmlite 0.44")])
+def test_where_nothing_can_be_compiled_the_kernel_runs_eagerly_and_says_why(preamble, cause):
+    script = f"""
+{preamble}
+import torch, gp_deker
+x = torch.randn(6000, 2)
+gram = gp_deker.NTKernel(4)(x).to_dense()[:50, :50]
+torch.testing.assert_close(gram, gp_deker.NTKernel(4, evaluation="eager")(x[:50]).to_dense())
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    if result.returncode == 77:
+        pytest.skip("this system cannot forbid executable memory")
+    assert result.returncode == 0, result.stderr
+    assert cause in result.stderr
