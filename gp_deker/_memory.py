@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import psutil
 import torch
+from scipy.sparse import issparse
 from torch import Tensor
 
 # Asking the system takes longer than a small kernel matrix does.
@@ -16,12 +20,44 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
+class _CgroupFiles(NamedTuple):
+    """What one version of Linux's cgroups calls things."""
+
+    folder: str
+    limit: str
+    usage: str
+    #: The entries of ``memory.stat`` for cached files. The usage counts them, but the system frees them on demand.
+    cache: tuple[str, ...]
+
+
+_VERSION_1 = _CgroupFiles(
+    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+)
+_VERSION_2 = _CgroupFiles("", "memory.max", "memory.current", ("active_file", "inactive_file"))
+
+
+class _Cgroup(NamedTuple):
+    folder: Path
+    files: _CgroupFiles
+    limit: int
+
+    @property
+    def used(self) -> int:
+        """By all the processes in it. Some sandboxes show only the limit, and then this process alone is known."""
+        try:
+            entries = dict(map(str.split, (self.folder / "memory.stat").read_text().splitlines()))
+            usage = int((self.folder / self.files.usage).read_text())
+        except OSError:
+            return psutil.Process().memory_info().rss
+        return usage - sum(int(entries.get(name, 0)) for name in self.files.cache)
+
+
 @functools.cache
 def total_bytes(device: torch.device) -> int:
     """The memory of a GPU, or of the machine or job. Choices go by this, so that they repeat from run to run."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return min([psutil.virtual_memory().total, *_cgroup_limits()])
+    return min([psutil.virtual_memory().total, *(group.limit for group in _limited_cgroups())])
 
 
 def free_bytes(device: torch.device) -> int:
@@ -29,7 +65,7 @@ def free_bytes(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     # In a container or a job, psutil's figure is the whole machine's.
-    return min(psutil.virtual_memory().available, total_bytes(device) - psutil.Process().memory_info().rss)
+    return min([psutil.virtual_memory().available, *(group.limit - group.used for group in _limited_cgroups())])
 
 
 def require_memory(needed: float, device: torch.device, what: str, remedy: str) -> None:
@@ -45,18 +81,25 @@ def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
     return torch.from_numpy(np.empty(shape, dtype=f"f{like.element_size()}"))
 
 
-def _cgroup_limits() -> Iterator[int]:
-    """The limits on this process's cgroup and on each of its ancestors, all of which bind. Only Linux has them."""
+def stored_table(table: Any) -> Any:
+    """A lazy frame or a sparse matrix with all its cells in memory. Any other table is returned as it is."""
+    if issparse(table):
+        # Encoding a table takes a few copies of it.
+        needed, what = 5 * 8 * math.prod(table.shape), f"A sparse X of shape {table.shape}, which is made dense,"
+        require_memory(needed, torch.device("cpu"), what, "Reduce its columns, as sklearn's TruncatedSVD does.")
+        return table.toarray()
+    frame = nw.from_native(table, pass_through=True)
+    return frame.collect().to_native() if isinstance(frame, nw.LazyFrame) else table
+
+
+def _limited_cgroups() -> Iterator[_Cgroup]:
+    """This process's cgroup and each of its ancestors, all of whose limits bind. Only Linux has them."""
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
         _, controllers, path = line.split(":", 2)
-        if not controllers:
-            root, name = _CGROUP_ROOT, "memory.max"
-        elif "memory" in controllers.split(","):
-            root, name = _CGROUP_ROOT / "memory", "memory.limit_in_bytes"
-        else:
+        if controllers and "memory" not in controllers.split(","):
             continue
-        group = PurePosixPath(path.lstrip("/"))
-        for folder in (group, *group.parents):
+        files, group = _VERSION_1 if controllers else _VERSION_2, PurePosixPath(path.lstrip("/"))
+        for folder in (_CGROUP_ROOT / files.folder / each for each in (group, *group.parents)):
             # A group with no limit has no such file, or one that says "max".
             with contextlib.suppress(OSError, ValueError):
-                yield int((root / folder / name).read_text())
+                yield _Cgroup(folder, files, int((folder / files.limit).read_text()))

@@ -53,6 +53,32 @@ def test_without_a_limit_it_is_the_machines(total_under, own, limits):
 
 
 @pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        (
+            "0::/job/step",
+            {
+                "job/memory.max": 1000,
+                "job/memory.current": 950,
+                "job/memory.stat": "anon 900\ninactive_file 20\nactive_file 30",
+            },
+        ),
+        (
+            "4:memory:/",
+            {
+                "memory/memory.limit_in_bytes": 1000,
+                "memory/memory.usage_in_bytes": 920,
+                "memory/memory.stat": "total_rss 900\ntotal_inactive_file 20",
+            },
+        ),
+    ],
+)
+def test_what_other_processes_of_the_cgroup_hold_is_not_free_but_cached_files_are(total_under, own, files):
+    total_under(own, files)
+    assert _memory.free_bytes(CPU) == 100
+
+
+@pytest.mark.parametrize(
     ("attempt", "error", "message"),
     [
         (lambda: NNGPKernel(10**9), ValueError, r"at most 100,000.*math\.inf"),

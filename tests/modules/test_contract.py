@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 import warnings
 
 import gpytorch
@@ -252,7 +253,7 @@ def test_a_long_matrix_shows_progress_unless_it_is_asked_not_to(evaluation, monk
     monkeypatch.setattr(_progress.Progress, "advance", lambda self, n: [counts.append(n), advance(self, n)])
     kernel, x = NNGPKernel.from_module(pooling_net(), SHAPE, evaluation=evaluation), rows(80)
     dense(kernel, x, x[:70])
-    assert "/5.60k" in capsys.readouterr().err
+    assert re.search(r" \d+/5600 ", capsys.readouterr().err)
     assert sum(counts) == pytest.approx(5600)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
