@@ -14,10 +14,12 @@ from ._checks import check_count
 from .finite._features import RandomFeatures
 from .kernels import NNGPKernel
 from .kernels._base import RecursiveKernel
+from .kernels._input_checks import active_columns
 
 try:
     from botorch.sampling.pathwise.features.generators import GenKernelFeatures
     from botorch.sampling.pathwise.features.maps import FeatureMap
+    from botorch.sampling.pathwise.utils import FeatureSelector
 except ImportError as error:
     raise ImportError("gp_deker.botorch needs BoTorch. Install it with `pip install botorch`.") from error
 
@@ -30,9 +32,10 @@ _LOG_MEDIAN, _LOG_DEVIATION, _LEAST = math.sqrt(2), math.sqrt(3), 0.025
 
 
 def make_covar_module(
-    d: int,
+    d: int | None = None,
     kernel: Callable[..., Kernel] | None = None,
     *,
+    ard_num_dims: int | None = None,
     batch_shape: torch.Size | None = None,
     active_dims: Sequence[int] | None = None,
 ) -> ScaleKernel:
@@ -44,6 +47,7 @@ def make_covar_module(
     :param d: The number of columns of the inputs.
     :param kernel: ``NNGPKernel``, ``NTKernel``, ``DEKERKernel``, or a ``functools.partial`` of one. By default the
         NNGP of a network with one layer of sines.
+    :param ard_num_dims: In place of ``d``, as BoTorch calls it when this function is a ``cont_kernel_factory``.
     :param batch_shape: That of the model. For m outputs it ends in m.
     :param active_dims: The columns to use.
 
@@ -54,7 +58,7 @@ def make_covar_module(
         points = torch.rand(60, 3, dtype=torch.float64)
         surrogate = SingleTaskGP(points, y_train.unsqueeze(-1), covar_module=make_covar_module(3))
     """
-    width = check_count("d", d)
+    width = check_count("d", ard_num_dims if d is None else d)
     if active_dims is not None:
         width = check_count("The number of active_dims", len(active_dims))
     build: Callable[..., Kernel] = kernel or _SINE_NETWORK
@@ -103,7 +107,10 @@ class _KernelFeatures(FeatureMap):
         self.input_transform, self.output_transform = torch.nn.Identity(), torch.nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.features(x)
+        assert isinstance(self.input_transform, torch.nn.Module)
+        # A ScaleKernel picks the columns itself once a move to another device has given it a copy of active_dims.
+        is_picked = any(isinstance(each, FeatureSelector) for each in self.input_transform.modules())
+        return self.features(x if is_picked else active_columns("x", x, self.features.kernel.active_dims))
 
 
 GenKernelFeatures.add((RecursiveKernel,), _KernelFeatures)

@@ -13,7 +13,6 @@ from .._recursions.network import Architecture
 from .._recursions.network_layers import FinitePass
 from ..kernels import DEKERKernel
 from ..kernels._base import RecursiveKernel
-from ..kernels._input_checks import active_columns
 from ..kernels._module import ModuleKernel
 from ..kernels._network import NetworkKernel
 
@@ -53,11 +52,12 @@ class RandomFeatures(torch.nn.Module):
         self._unscaled(kernel.raw_lengthscale.new_empty(0, in_features), draw)
 
     def forward(self, x: Tensor) -> Tensor:
+        """``x`` has only the kernel's active columns."""
         draws = iter(self.draws)
-        features = self._unscaled(active_columns("x", x, self.kernel.active_dims), lambda *shape: next(draws))
+        features = self._unscaled(x, lambda *shape: next(draws))
         limits = torch.finfo(features.dtype)
         # A finite model's largest error is in its overall size, and the kernel's own diagonal removes it.
-        variance = self.kernel(x, diag=True).clamp_min(limits.tiny).unsqueeze(-1)
+        variance = self.kernel.forward(x, x, diag=True).clamp_min(limits.tiny).unsqueeze(-1)
         return features * (variance.sqrt() / features.norm(dim=-1, keepdim=True).clamp_min(limits.tiny**0.25))
 
     def _unscaled(self, x: Tensor, normal: Callable[..., Tensor]) -> Tensor:

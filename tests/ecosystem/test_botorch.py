@@ -9,7 +9,7 @@ import torch
 from botorch import fit_gpytorch_mll
 from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
 from botorch.acquisition.utils import get_optimal_samples
-from botorch.models import SingleTaskGP
+from botorch.models import MixedSingleTaskGP, SingleTaskGP
 from botorch.optim import optimize_acqf
 from botorch.sampling.pathwise import draw_matheron_paths, gen_kernel_features
 from gpytorch import ExactMarginalLogLikelihood
@@ -135,3 +135,22 @@ def test_paths_can_be_optimised(kind):
     optima, _ = get_optimal_samples(model, BOX, 1, **options)
     # A twentieth of the hill's height, where a random point is on average a quarter down.
     assert hill(torch.cat([thompson, optima])).min() > -0.05
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_it_makes_the_continuous_kernels_of_a_mixed_model(outputs):
+    x = torch.cat([torch.rand(40, 2), torch.randint(2, (40, 1))], dim=1)
+    y = (hill(x) + x[:, 2:]) * torch.tensor([1.0, -2.0])[:outputs]
+    model = MixedSingleTaskGP(x[:30], y[:30], cat_dims=[2], cont_kernel_factory=make_covar_module)
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model), optimizer_kwargs={"options": {"maxiter": 30}})
+    assert (model.posterior(x[30:]).mean - y[30:]).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("columns", [(0, 2), (2, 1, 0)])
+def test_paths_pick_the_active_columns_once_after_a_move_to_another_device(columns):
+    kernel, x = ScaleKernel(NNGPKernel(1, ard_num_dims=len(columns), active_dims=columns)), torch.randn(5, 3)
+    kernel.base_kernel.lengthscale = torch.arange(1.0, 1 + len(columns))
+    # Such a move gives each kernel a copy of the buffer that they had shared.
+    kernel.active_dims = kernel.active_dims.clone()
+    features = torch.stack([gen_kernel_features(kernel, 3, 256)(x) for _ in range(16)])
+    assert_matches((features @ features.mT).mean(0), dense(kernel, x).detach(), 0.05)

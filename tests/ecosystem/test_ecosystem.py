@@ -88,11 +88,13 @@ def test_botorch_fits_two_outputs_separately(kind):
         return torch.stack([(3 * x[:, 0]).sin(), 50 + 10 * x[:, 1].abs()], dim=-1)
 
     x, x_new, two = 2 * torch.rand(40, 2) - 1, 2 * torch.rand(30, 2) - 1, torch.Size([2])
-    # With no lower limit, a long search tries lengthscales so short that the matrix cannot be factorised.
-    base = kind(ard_num_dims=2, batch_shape=two, lengthscale_constraint=gpytorch.constraints.GreaterThan(0.025))
+    base = kind(ard_num_dims=2, batch_shape=two)
     y, kernel = outputs(x), ScaleKernel(base, batch_shape=two)
-    # An older BoTorch fits both outputs in one search, which needs more iterations.
-    model = fit_in_botorch(SingleTaskGP(x, y, covar_module=kernel), {"maxiter": 40})
+    with warnings.catch_warnings():
+        # The line search tries lengthscales like 1e-25, where rounding exceeds any noise, and backs off from them.
+        warnings.filterwarnings("ignore", "A not p.d., added jitter")
+        # An older BoTorch fits both outputs in one search, which needs more iterations.
+        model = fit_in_botorch(SingleTaskGP(x, y, covar_module=kernel), {"maxiter": 40})
     posterior = model.posterior(x_new)
     assert ((posterior.mean - outputs(x_new)).square().mean(0).sqrt() < 0.3 * y.std(0)).all()
     assert kernel.base_kernel.lengthscale.argmin(-1).flatten().tolist() == [0, 1]
