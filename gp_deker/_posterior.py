@@ -105,6 +105,10 @@ class CholeskyPosterior(Posterior):
     def weights(self, options: SolverOptions) -> Tensor:
         return self._weights
 
+    def whiten(self, columns: Tensor) -> Tensor:
+        """The inner products of the results are those of the columns under the inverse covariance."""
+        return self._with_factor(lambda rhs, factor: torch.linalg.solve_triangular(factor, rhs, upper=False), columns)
+
     def left_out(self, groups: Tensor) -> LeftOut:
         """:param groups: Sparse and n x n: how much each other row belongs to a row's group. There are no batches."""
         # The inverse is symmetric, and a sparse product is many times faster if its rows lie in one piece.
@@ -114,9 +118,7 @@ class CholeskyPosterior(Posterior):
         return _left_out(rows, groups @ self._weights, torch.cat(precisions))
 
     def _explain(self, columns: Tensor, options: SolverOptions) -> Explained:
-        whitened = self._with_factor(
-            lambda rhs, factor: torch.linalg.solve_triangular(factor, rhs, upper=False), columns
-        )
+        whitened = self.whiten(columns)
         return Explained(whitened, whitened)
 
     def _with_factor(self, solve: Callable[[Tensor, Tensor], Tensor], rhs: Tensor) -> Tensor:

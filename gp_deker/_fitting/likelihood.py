@@ -23,11 +23,15 @@ from torch import Tensor
 from .._dependencies.lazy_kernels import evaluate
 from .._dependencies.private_names import is_interleaved
 from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._engine.columns import Columns
 from .._memory import require_memory
 from .._models import check_targets, missing_targets
 
 #: What a trial point may raise, and an optimiser backs off from. A warning is raised if the user's filters say so.
 NUMERICAL_FAILURES = (NanError, NotPSDError, torch.linalg.LinAlgError, NumericalWarning)
+# Without noise in the targets the likelihood can rise for ever as the kernel grows, until rounding decides whether its
+# matrix can be factorised. A search stops this many times short of that.
+_MARGIN_OVER_ROUNDING = 30
 
 
 class Evidence(NamedTuple):
@@ -119,27 +123,32 @@ class _GaussianLogDensity(torch.autograd.Function):
     def forward(ctx: Any, signal: Tensor, noise: Tensor, residual: Tensor) -> Tensor:
         # LAPACK works on columns: given the transpose of this symmetric copy, it needs no copy of its own.
         factor = signal.clone(memory_format=torch.contiguous_format).mT
-        factor.diagonal(dim1=-2, dim2=-1).add_(noise)
+        _diagonal(factor).add_(noise)
+        rounding = torch.finfo(torch.float64).eps * math.sqrt(factor.size(-1)) * _diagonal(factor).amax(-1)
         info = torch.empty(factor.shape[:-2], dtype=torch.int32, device=factor.device)
         torch.linalg.cholesky_ex(factor, out=(factor, info))
-        if info.any():
-            raise NotPSDError("The training covariance, noise included, is not positive definite.")
-        whitened = torch.linalg.solve_triangular(factor, residual.unsqueeze(-1), upper=False)
-        ctx.save_for_backward(factor, whitened)
-        ctx.shapes = (noise.shape, residual.shape)
-        ctx.repeats = whitened.shape[:-2].numel() // factor.shape[:-2].numel()
-        half_log_determinant = factor.diagonal(dim1=-2, dim2=-1).log().sum() * ctx.repeats
+        if info.any() or (_diagonal(factor).amin(-1).square() < _MARGIN_OVER_ROUNDING * rounding).any():
+            raise NotPSDError("The training covariance, noise included, is singular to within rounding.")
+        # Targets that share a matrix, as classes do, are the columns of one solve. Broadcasting would copy the factor.
+        columns = Columns(factor.shape[:-2], residual.shape[:-1])
+        flat = factor.reshape(-1, *factor.shape[-2:])
+        whitened = torch.linalg.solve_triangular(flat, columns.fold(residual.unsqueeze(-1)), upper=False)
+        ctx.save_for_backward(flat, whitened)
+        ctx.columns, ctx.shapes = columns, (signal.shape, noise.shape, residual.shape)
+        half_log_determinant = _diagonal(factor).log().sum() * whitened.size(-1)
         return -whitened.square().sum() / 2 - half_log_determinant - whitened.numel() * math.log(2 * math.pi) / 2
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         factor, whitened = ctx.saved_tensors
+        signal_shape, noise_shape, residual_shape = ctx.shapes
         alpha = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)
-        of_covariance = torch.cholesky_inverse(factor).mT.mul_(-gradient * ctx.repeats / 2)
-        if ctx.repeats == 1:
-            alpha_in_batch = alpha.reshape(*factor.shape[:-1], 1)
-            of_covariance.addcmul_(alpha_in_batch * (gradient / 2), alpha_in_batch.mT)
-        else:
-            of_covariance += (alpha * (gradient / 2) * alpha.mT).sum_to_size(factor.shape)
-        of_noise = of_covariance.diagonal(dim1=-2, dim2=-1).sum_to_size(ctx.shapes[0]).clone()
-        return of_covariance, of_noise, (-gradient * alpha.squeeze(-1)).sum_to_size(ctx.shapes[1])
+        of_covariance = torch.cholesky_inverse(factor).mT.mul_(-gradient * alpha.size(-1) / 2)
+        of_covariance = of_covariance.baddbmm_(alpha * (gradient / 2), alpha.mT).view(signal_shape)
+        of_residual = -gradient * ctx.columns.unfold(alpha, 1).squeeze(-1)
+        of_noise = _diagonal(of_covariance).sum_to_size(noise_shape).clone()
+        return of_covariance, of_noise, of_residual.sum_to_size(residual_shape)
+
+
+def _diagonal(matrix: Tensor) -> Tensor:
+    return matrix.diagonal(dim1=-2, dim2=-1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from gpytorch.models import ExactGP
+from linear_operator.utils.errors import NotPSDError
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 
@@ -33,7 +34,11 @@ class Fitter(NamedTuple):
         # The last nats of the likelihood would take half the time, and do not improve predictions.
         patience = Patience(window=3, gain=min(model.train_targets.size(-1) / 400, 2.5))
         starts = optimizer.starts()
-        search = optimizer.run(starts[-1:] if resumes else starts[: 1 + self.tries_own_start], patience)
+        try:
+            search = optimizer.run(starts[-1:] if resumes else starts[: 1 + self.tries_own_start], patience)
+        except NotPSDError:
+            # A fit that ended near the limits of rounding may lie beyond them on other rows or noises.
+            search = optimizer.run(starts[:1], patience)
         iterations = len(search.history)
         if iterations >= self.max_iter:
             name = type(unscaled(model.covar_module).base).__name__

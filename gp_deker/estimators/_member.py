@@ -8,7 +8,7 @@ import torch
 from gpytorch.kernels import InducingPointKernel, ScaleKernel
 from gpytorch.means import ConstantMean
 
-from .._dependencies.lazy_kernels import evaluate, lazy_matrix, unscaled
+from .._dependencies.lazy_kernels import lazy_matrix, unscaled
 from .._dependencies.settings import SolverOptions
 from .._flow import GradientFlow
 from .._posterior import CholeskyPosterior, InducingPosterior, IterativePosterior, LeftOut, Posterior, Spread
@@ -81,10 +81,12 @@ class Member:
         assert self._unit_noise is not None
         return self._unit_noise.shared / sum(self._unit_noise)
 
-    def covariance(self, rows: MergedRows) -> torch.Tensor:
-        """That of these rows' targets."""
-        x, _ = self._tensors(rows)
-        return evaluate(lazy_matrix(self.kernel, x, x)).to_dense() + x.new_tensor(self._row_noise(rows)).diag()
+    @torch.no_grad()
+    def whiten(self, rows: MergedRows, columns: Array) -> Array:
+        """Values at these rows, made independent under the GP with its noise."""
+        x, y = self._tensors(rows)
+        covariance = lazy_matrix(self.kernel, x, x).add_diagonal(x.new_tensor(self._row_noise(rows)))
+        return CholeskyPosterior(covariance, y, JITTER_TRIES).whiten(x.new_tensor(columns)).cpu().numpy()
 
     @torch.no_grad()
     def condition(self, rows: MergedRows, groups: Groups, route: Route, inducing: int) -> None:
