@@ -1,3 +1,6 @@
+import io
+
+import matplotlib
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -6,7 +9,7 @@ import torch
 from matplotlib.figure import Figure
 
 from gp_deker import GradientFlow, NTKernel
-from gp_deker.plotting import plot_bands, plot_effect, plot_losses, plot_relevances
+from gp_deker.plotting import plot_bands, plot_effect, plot_losses, plot_relevances, plot_reliability
 
 from .estimators.support import quick
 from .support import GP
@@ -98,3 +101,19 @@ def test_column_plots_name_what_is_wrong(field):
         plot_relevances(quick())
     with pytest.raises(ValueError, match="one of its estimators_"):
         plot_relevances(quick().fit(x[:20], np.column_stack([y, -y])[:20]))
+
+
+@pytest.mark.parametrize("text", ["$$", "cost_$_per_$", r"$\alpha$"])
+def test_names_and_levels_are_drawn_as_written(field, flow, text):
+    x, y, _ = field
+    x = x.replace({"soil": {"clay": text}}).rename(columns={"soil": text})
+    regressor, figure, line = quick().fit(x, y), Figure(), torch.randn(4, 1)
+    axes = figure.subplots(4)
+    plot_relevances(regressor, ax=axes[0])
+    plot_effect(regressor, x, text, ax=axes[1])
+    plot_reliability(regressor.predict(x, return_std=True), y.to_numpy(), label=text, ax=axes[2])
+    plot_bands(line[:, 0], flow(line, 1.0), titles=[text], label=text, axes=axes[3])
+    axes[3].legend()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(picture := io.StringIO(), format="svg")
+    assert picture.getvalue().count(f">{text}</text>") == 6

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..metrics import Prediction, coverage
+from ._text import keep_as_written
 
 
 def plot_reliability(
@@ -43,5 +44,5 @@ def plot_reliability(
     ax.plot(levels, covered.reshape(len(levels), -1).mean(-1), label=label)
     ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="level of the interval", ylabel="share of targets covered")
     if label is not None:
-        ax.legend()
+        keep_as_written(*ax.legend().get_texts())
     return ax

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
 from .._checks import check_count, deviations_of_interval
+from .._memory import stored_table
+from ._text import keep_as_written
 
 # A column's effect is drawn at this many of its values, and averaged over this many rows.
 _VALUES, _ROWS = 30, 50
@@ -36,6 +38,7 @@ def plot_relevances(regressor: Any, *, top: int = 20, ax: Axes | None = None) ->
         ax = pyplot.subplots(figsize=(5, 1 + len(ranked) / 4), layout="constrained")[1]
     ax.barh(range(len(ranked)), [regressor.relevances_[name] for name in ranked], tick_label=list(map(str, ranked)))
     ax.set_xlabel("share of the inverse lengthscales")
+    keep_as_written(*ax.get_yticklabels())
     return ax
 
 
@@ -59,7 +62,7 @@ def plot_effect(regressor: Any, X: Any, column: Hashable, *, level: float = 0.95
         ax = plot_effect(regressor, x_test.numpy(), column=0)
     """
     _check_one_target(regressor)
-    sweep = _Sweep.of(X, column)
+    sweep = _Sweep.of(stored_table(X), column)
     values, rows = np.unique(sweep.cells, return_index=True)
     chosen = _spread_out(len(values), _VALUES)
     predictions = [regressor.predict(sweep.table(row), return_cov=True, include_noise=False) for row in rows[chosen]]
@@ -69,10 +72,12 @@ def plot_effect(regressor: Any, X: Any, column: Hashable, *, level: float = 0.95
         ax = pyplot.subplots(layout="constrained")[1]
     if values.dtype.kind in "Ub":
         ax.errorbar(values[chosen].astype(str), centre, reach, fmt="o")
+        keep_as_written(*ax.get_xticklabels())
     else:
         (line,) = ax.plot(values[chosen], centre)
         ax.fill_between(values[chosen], centre - reach, centre + reach, color=line.get_color(), alpha=0.25, linewidth=0)
     ax.set(xlabel=str(column), ylabel="mean prediction")
+    keep_as_written(ax.xaxis.label)
     return ax
 
 

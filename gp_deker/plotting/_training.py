@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._flow import GradientFlow
+from ._text import keep_as_written
 
 
 def plot_bands(
@@ -64,9 +65,10 @@ def plot_bands(
         if members is not None:
             lines = panel.plot(across, members[time][:, order].T, color="0.2", alpha=0.25, linewidth=0.4)
             lines[0].set_label("finite networks")
-        panel.plot(across, centre, color=color, label=label)
+        # The caller makes the legend, so here a dollar sign can only be escaped.
+        panel.plot(across, centre, color=color, label=label.replace("$", r"\$"))
         if titles is not None:
-            panel.set_title(titles[time])
+            keep_as_written(panel.set_title(titles[time]))
     return panels
 
 
