@@ -66,7 +66,7 @@ def run(options: argparse.Namespace, log: ResultLog, name: str, split: int, fit:
     x, y, x_test, y_test = load_split(options.folder, name, split)
     keywords, methods = FITS[fit]
     start = time.perf_counter()
-    regressor = InfiniteWidthRegressor(**keywords, device=options.device).fit(x, y)
+    regressor = InfiniteWidthRegressor(**keywords, target_transform=None, device=options.device).fit(x, y)
     elapsed = time.perf_counter() - start
     seen = set(map(bytes, x))
     new = np.array([bytes(row) not in seen for row in x_test])
@@ -105,7 +105,7 @@ def time_against_scikit_learn(options: argparse.Namespace) -> None:
         x, y, _, _ = load_split(options.folder, "concrete", split)
         kernel = ConstantKernel() * Matern(np.ones(x.shape[1]), nu=2.5) + WhiteKernel()
         peer = make_pipeline(StandardScaler(), GaussianProcessRegressor(kernel, normalize_y=True))
-        estimators = {"ours": InfiniteWidthRegressor(), "peer": peer}
+        estimators = {"ours": InfiniteWidthRegressor(target_transform=None), "peer": peer}
         times = [seconds(lambda each=each, x=x, y=y: each.fit(x, y)) for each in estimators.values()]
         rows.append([split, *times, times[0] / times[1]])
     header = ["Split", "Regressor", "GaussianProcessRegressor", "Ratio"]

@@ -9,8 +9,7 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, check_random_state, column_or_1d
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, check_random_state
 from torch import Tensor
 from typing_extensions import Self
 
@@ -18,7 +17,6 @@ from .._autograd import full_precision
 from .._checks import check_count
 from .._component import list_choices
 from .._dependencies.lazy_kernels import diagonal, evaluate, lazy_matrix
-from .._dependencies.threads import GLOBAL_STATE_LOCK
 from .._engine.policy import choosing_by_size
 from .._memory import require_memory
 from .._progress import allowing_bars
@@ -29,10 +27,11 @@ from ._class_inputs import Inputs, Preparation, as_array, is_convolutional, read
 from ._encoding import Encoding
 from ._fitter import Fitter
 from ._kernels import KernelLike, build_kernels, go_by_position
+from ._labels import read_classes, read_labels
 from ._model import OneHotGP
 from ._one_hot import OneHotRegression, one_hot
 from ._routes import check_subset, set_matrix_free
-from ._table import Array, is_missing
+from ._table import Array
 
 # Each chunk of test rows computes the training rows' own terms again.
 _ROWS_IN_A_CHUNK = 2048
@@ -101,7 +100,8 @@ class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
         with keeping_earlier_fit(self), torch.inference_mode(False), choosing_by_size(), allowing_bars(self.progress):
             forget_fit(self)
             inputs = read_inputs(self, X, reset=True)
-            self.classes_, labels = _read_labels(y, inputs[0].cells if isinstance(inputs, list) else inputs)
+            self.classes_, labels = read_classes(y)
+            check_consistent_length(inputs[0].cells if isinstance(inputs, list) else inputs, labels)
             self._fit(inputs, torch.tensor(labels, device=check_device(self.device)))
         return self
 
@@ -125,9 +125,14 @@ class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
                 parts.append(self._regression.log_probabilities(self._matrix(chunk), prior_variance))
         return np.concatenate(parts)
 
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The share of the labels ``y`` that are predicted from ``X``, with each row's ``sample_weight`` if given."""
+        check_is_fitted(self)
+        return super().score(X, read_labels(y, self.classes_), sample_weight)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def _fit(self, inputs: Inputs, labels: Tensor) -> None:
@@ -183,19 +188,3 @@ class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
     def _matrix(self, rows: Tensor) -> Tensor:
         """Between these rows and the training rows."""
         return evaluate(lazy_matrix(self.kernel_, rows, self._rows)).to_dense()
-
-
-def _read_labels(y: Any, x: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
-    """The classes in order, and each row's place among them."""
-    with GLOBAL_STATE_LOCK:
-        column = column_or_1d(y, warn=True)
-        check_consistent_length(x, column)
-        if len(missing := np.flatnonzero(is_missing(column))):
-            raise ValueError(f"y has {len(missing)} missing (NaN) label(s), the first in row {missing[0]}. Drop them.")
-        if column.dtype == object and len({isinstance(each, str) for each in column}) > 1:
-            raise ValueError("y mixes text and numbers. Give all labels one type, for example with y.astype(str).")
-        check_classification_targets(column)
-    classes, labels = np.unique(column, return_inverse=True)
-    if len(classes) < 2:
-        raise ValueError(f"y has only one class, {classes[0]}. Pass examples of at least two.")
-    return classes, labels

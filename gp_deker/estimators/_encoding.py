@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 from sklearn.preprocessing import OneHotEncoder
 
 from .._dependencies.threads import GLOBAL_STATE_LOCK
-from ._cells import Kind, as_levels, as_numbers, kind_of
+from ._cells import as_numbers, kind_of
+from ._levels import as_levels, levels_in, spellings
 from ._standardizer import Standardizer, is_wide, varies
 from ._table import Array, Column
+from ._text import Kind
 
 # The rarest levels beyond this many share a feature.
 _MAX_LEVELS = 100
@@ -53,8 +55,9 @@ class Levels:
         return [True] * (min(len(self.encoder.categories_[0]), _MAX_LEVELS) + 1)
 
     def __call__(self, column: Column) -> Array:
+        levels = as_levels(column, self.encoder.categories_[0])
         with GLOBAL_STATE_LOCK:
-            known = np.asarray(self.encoder.transform(as_levels(column)[:, None]))
+            known = np.asarray(self.encoder.transform(levels[:, None]))
         return np.column_stack([known, 1 - known.sum(1)])
 
 
@@ -117,7 +120,7 @@ def _single(column: Column) -> Quantity:
 
 
 def _levels(column: Column) -> Levels | None:
-    levels = as_levels(column)
+    levels = levels_in(column)
     names, counts = np.unique(levels[levels != ""], return_counts=True)
     if not column.is_categorical:
         if (counts == 1).sum() > max(_MAX_LONE_LEVELS, counts.sum() / 2):
@@ -140,12 +143,9 @@ def _levels(column: Column) -> Levels | None:
 
 
 def _warn_of_spellings(column: Column, names: NDArray[np.object_]) -> None:
-    spellings: dict[str, str] = {}
-    for name in names:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            warnings.warn(
-                f"{column} has both {other!r} and {name!r}, which count as two levels. Spell them alike if they are "
-                "one, or give the column the dtype 'category'.",
-                stacklevel=2,
-            )
-            return
+    if alike := next((each for each in spellings(names).values() if len(each) > 1), None):
+        warnings.warn(
+            f"{column} has both {alike[0]!r} and {alike[1]!r}, which count as two levels. Spell them alike if they "
+            "are one, or give the column the dtype 'category'.",
+            stacklevel=2,
+        )

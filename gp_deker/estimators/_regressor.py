@@ -26,14 +26,17 @@ from ._fitter import Fitter
 from ._kernels import KernelLike, build_kernels, go_by_position
 from ._repeats import Measurements, MergedRows
 from ._routes import Route, check_matrix_free, check_subset, choose_route
-from ._standardizer import Standardizer
+from ._standardizer import Standardizer, varies
 from ._table import Array, Column, read_amounts, read_numbers, read_table, split_targets
 from ._training import train
+from ._transform import bent_above_zero
 from ._transform_choice import TransformName, choose_transform
 from ._upgrade import upgrade_regressor
 
 # Enough rows to tell one power of the target from the next.
 _ROWS_FOR_A_TRANSFORM = 500
+# A positive target that needs no transform follows its trend down to this fraction of its least value.
+_BEND = 0.1
 
 
 class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
@@ -44,8 +47,9 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
 
     :param kernel: A GPyTorch kernel, a class or function that makes one from ``ard_num_dims``, or a list of those.
         They see standardised columns, and are copied. By default an NNGP, an NTK, a DEKER and a stationary NNGP.
-    :param target_transform: ``"log"``, ``"log1p"``, ``"sqrt"``, ``"box-cox"`` with a fitted power, or ``"auto"``,
-        which takes any target and transforms it if that pays. Predictions stay in the target's units.
+    :param target_transform: ``"auto"`` takes any target, transforms it if that pays, and keeps a positive one
+        positive. The others are ``"log"``, ``"log1p"``, ``"sqrt"``, ``"box-cox"`` with a fitted power, and ``None``
+        for Gaussian predictions. Predictions stay in the target's units.
     :param calibrate: Whether to scale each variance by the leave-one-out residuals of nearby rows.
     :param route: ``"exact"`` (Cholesky), ``"matrix_free"``, ``"sparse"``, or ``"auto"`` to go by size.
     :param subset_size: Hyperparameters are fitted on at most this many rows. Predictions use all.
@@ -71,12 +75,14 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
     """
 
     _FORMAT, _NOUN = 3, "regressor"
+    #: Where the predictions of an untransformed target bend so as not to pass 0, if they do.
+    _bend: float | None = None
 
     def __init__(
         self,
         kernel: KernelLike | Sequence[KernelLike] | None = None,
         *,
-        target_transform: TransformName | None = None,
+        target_transform: TransformName | None = "auto",
         calibrate: bool = True,
         route: Route = "auto",
         subset_size: int = 3000,
@@ -158,7 +164,7 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         check_is_fitted(self)
         if (transform := self._transform) is None:
             prediction = self._gaussian(X, spread, t)
-            mean, result = prediction.mean, prediction.spread(include_noise) if spread else None
+            mean, result = self._untransformed(prediction.mean), prediction.spread(include_noise) if spread else None
         else:
             prediction = self._gaussian(X, spread or "variance", t)
             mean, result = transform.moments(prediction.mean, prediction.spread(include_noise=True))
@@ -226,7 +232,7 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
     def standardize(self, X: ArrayLike) -> torch.Tensor:
         """The rows as :attr:`models_` take them.
 
-        Without a ``target_transform``, their outputs times ``y_scale_``, plus ``y_mean_``, are targets.
+        If ``target_power_`` is 1, their outputs times ``y_scale_``, plus ``y_mean_``, are targets.
         """
         device = self.model_.train_targets.device
         return torch.tensor(self._encoding(read_table(self, X, reset=False)), device=device)
@@ -246,7 +252,7 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.target_tags.multi_output = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.multi_output = True
         return tags
 
     def _upgrade(self) -> None:
@@ -270,6 +276,8 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         fitter = Fitter(max_iter, self.progress, device, sources, tries_own_start=self.kernel is not None)
         sample = measured.select(np.sort(random.permutation(len(measured.y))[:_ROWS_FOR_A_TRANSFORM]))
         self._transform = transform = choose_transform(self.target_transform, y, sample, kernels[0], fitter)
+        keeps_sign = self.target_transform is not None and y.min() >= 0 and varies(y)
+        self._bend = _BEND * float(y.min()) if keeps_sign else None
         if transform is not None:
             measured = measured._replace(
                 y=transform(measured.y), known=measured.known * transform.slope(measured.y) ** 2
@@ -278,8 +286,8 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         rows = MergedRows.of(
             measured._replace(y=target(measured.y), known=measured.known / target.scale / target.scale)
         )
-        varies = self._encoding.standardizer.varies
-        ensemble, self.n_iter_ = train(kernels, rows, subset, varies, fitter, self.route_, inducing)
+        is_varying = self._encoding.standardizer.varies
+        ensemble, self.n_iter_ = train(kernels, rows, subset, is_varying, fitter, self.route_, inducing)
         self._ensemble = ensemble if self.calibrate else ensemble.without_calibration()
 
         names = getattr(self, "_column_names", [f"x{i}" for i in range(len(columns))])
@@ -312,7 +320,9 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         return self._untransformed(prediction.mean[:, None] + std[:, None] * deviations)
 
     def _untransformed(self, values: Array) -> Array:
-        return values if self._transform is None else self._transform.inverse(values)
+        if self._transform is not None:
+            return self._transform.inverse(values)
+        return values if self._bend is None else bent_above_zero(values, self._bend)
 
 
 def _one_for_each(noise_variance: Any, targets: int) -> list[Any]:

@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._memory import stored_table
 
 Array = NDArray[np.float64]
 
@@ -38,6 +39,7 @@ class Column(NamedTuple):
 
 def read_table(estimator: BaseEstimator, table: Any, *, reset: bool) -> list[Column]:
     """scikit-learn checks the shape, and records or checks the names."""
+    table = stored_table(table)
     frame = nw.from_native(table, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame) and not frame.columns:
         raise ValueError("X has no columns. If it comes from a file, check the separator that it was read with.")

@@ -18,6 +18,13 @@ _WEIGHTS /= _WEIGHTS.sum()
 _POLYNOMIALS = (hermevander(_NODES, 24) / np.sqrt(factorial(np.arange(25))))[:, 1:]
 
 
+def bent_above_zero(values: Array, bend: float) -> Array:
+    """Below ``bend``, values approach 0 exponentially in place of passing it. With a bend at 0 they stop there."""
+    if not bend:
+        return values.clip(0)
+    return np.where(values < bend, (bend * np.exp(values.clip(max=bend) / bend - 1)).clip(np.finfo(float).tiny), values)
+
+
 class Moments(NamedTuple):
     mean: Array
     spread: Array
@@ -50,9 +57,8 @@ class PowerTransform:
         (first, last), (first_slope, last_slope) = self(ends), self.slope(ends)
         inside = (inv_boxcox(z.clip(first, last), self.power) * self.scale - self.shift).clip(self.low, self.high)
         below, above = (z - first).clip(max=0) / first_slope, (z - last).clip(0) / last_slope
-        if self.floor == "positive":
-            return (inside * np.exp(below / self.low) + above).clip(np.finfo(float).tiny)
-        return (inside + below + above).clip(0 if self.floor == "zero" else -np.inf)
+        straight = inside + below + above
+        return straight if self.floor == "none" else bent_above_zero(straight, self.low)
 
     def moments(self, mean: Array, spread: Array) -> Moments:
         """Of the inverse of a Gaussian with this mean, and these variances or this covariance matrix."""

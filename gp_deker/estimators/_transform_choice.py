@@ -1,14 +1,11 @@
 """Which transform of the target a GP explains best."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, get_args
 
 import numpy as np
-import torch
 from gpytorch.kernels import ScaleKernel
-from scipy.linalg import cho_factor, cho_solve
 
 from .._component import list_choices
 from ._fitter import Fitter
@@ -39,7 +36,8 @@ def choose_transform(
     if name is None:
         return None
     _check(name, y)
-    if not varies(y):
+    # If most targets are the least one, as with rare counts, any transform seems to gain by squeezing the others.
+    if not varies(y) or (name == "auto" and np.median(y) == y.min()):
         return None
     plain = _plain(y)
     if name in _NAMED_POWERS:
@@ -48,18 +46,19 @@ def choose_transform(
         low = 0.0 if name == "log1p" else plain.low
         return replace(plain, power=_NAMED_POWERS[name], shift=shift, low=low, high=_REACH * plain.high, floor=floor)
 
+    if name == "auto" and len(sample.y) > 3:
+        # One wild target is no reason to transform the others, so the least and the greatest have no say.
+        sample = sample.select(np.sort(sample.y.argsort()[1:-1]))
     shifts = [plain.shift] if plain.floor != "none" else [each * np.ptp(y) - plain.low for each in _ORIGINS]
-    candidates = [replace(plain, power=float(power), shift=shift) for shift in shifts for power in _POWERS]
+    candidates = [plain, *(replace(plain, power=float(power), shift=shift) for shift in shifts for power in _POWERS)]
     best, member = plain, Member(copy.deepcopy(kernel), fitter.device)
     # A kernel that was fitted under one transform favours it, so it is fitted again under the winner.
     for _ in range(2):
-        evidence, previous = _evidence_after_fit(member, best, sample, fitter), best
-        best = max(candidates, key=evidence)
-        if name == "auto" and evidence(best) < evidence(plain) + _LEAST_GAIN:
-            best = plain
+        evidence, previous = _evidence_after_fit(member, best, candidates, sample, fitter), best
+        best = plain if name == "auto" and evidence.max() < evidence[0] + _LEAST_GAIN else candidates[evidence.argmax()]
         if best == previous:
             break
-    return None if best is plain and plain.floor == "none" else best
+    return None if best.power == 1 else best
 
 
 def _check(name: str, y: Array) -> None:
@@ -73,7 +72,7 @@ def _check(name: str, y: Array) -> None:
 
 
 def _plain(y: Array) -> PowerTransform:
-    """A straight line over the targets' range, which still keeps their sign beyond it."""
+    """A straight line over the targets' range, from which the powers take their other settings."""
     low, high = float(y.min()), float(y.max())
     if low > 0:
         return PowerTransform(1.0, 0.0, float(np.median(y)), low, high, "positive")
@@ -84,21 +83,16 @@ def _plain(y: Array) -> PowerTransform:
 
 
 def _evidence_after_fit(
-    member: Member, transform: PowerTransform, sample: Measurements, fitter: Fitter
-) -> Callable[[PowerTransform], float]:
-    """The log density of the untransformed targets, up to a constant, at the best mean and scale for each transform."""
+    member: Member, transform: PowerTransform, candidates: list[PowerTransform], sample: Measurements, fitter: Fitter
+) -> Array:
+    """The log density of the untransformed targets, up to a constant, at the best mean and scale for each candidate."""
     z, ones = transform(sample.y), np.ones(len(sample.y))
-    rows = MergedRows(
-        sample.x, Standardizer.of(z)(z), sample.weights / np.median(sample.weights), 0 * z, ones, 0 * z, ones
-    )
+    scaling, weights = Standardizer.of(z), sample.weights / np.median(sample.weights)
+    known = sample.known * (transform.slope(sample.y) / scaling.scale) ** 2
+    rows = MergedRows(sample.x, scaling(z), weights, known, ones, 0 * z, ones)
     member.fit(rows, fitter)
-    with torch.no_grad():
-        factor = cho_factor(member.covariance(rows).cpu().numpy())
-    of_ones = cho_solve(factor, ones)
-
-    def evidence(candidate: PowerTransform) -> float:
-        z = candidate(sample.y)
-        z = z - z @ of_ones / of_ones.sum()
-        return np.log(candidate.slope(sample.y)).sum() - len(z) / 2 * np.log(z @ cho_solve(factor, z) + 1e-300)
-
-    return evidence
+    whitened = member.whiten(rows, np.column_stack([ones, *(each(sample.y) for each in candidates)]))
+    constant, targets = whitened[:, 0], whitened[:, 1:]
+    residuals = targets - np.outer(constant, constant @ targets) / (constant @ constant)
+    log_slopes = np.array([np.log(each.slope(sample.y)).sum() for each in candidates])
+    return log_slopes - len(z) / 2 * np.log((residuals**2).sum(0) + 1e-300)

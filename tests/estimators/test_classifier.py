@@ -22,7 +22,7 @@ from gp_deker.estimators import ImageWhitener, InfiniteWidthClassifier, _one_hot
 from gp_deker.estimators._one_hot import OneHotRegression
 
 from ..modules.support import SHAPE, mlp, pooling_net
-from ..support import dense
+from ..support import LargestTensor, dense
 
 pytestmark = pytest.mark.usefixtures("float32")
 
@@ -208,3 +208,16 @@ def test_the_whitener_in_a_pipeline_with_ones_own_network():
     )
     pipeline = make_pipeline(ImageWhitener(), InfiniteWidthClassifier(kernel)).fit(images[:40], labels[:40])
     assert pipeline.score(images[40:], labels[40:]) == 1
+
+
+@pytest.mark.parametrize("labels", [np.arange(5000), np.arange(5000).astype(str), np.arange(5000) / 7])
+def test_a_label_for_each_row_points_to_the_regressor(labels):
+    with pytest.raises(ValueError, match=r"5000 different values.*InfiniteWidthRegressor"):
+        InfiniteWidthClassifier().fit(blobs(5000)[0], labels)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_many_classes_share_one_matrix():
+    with LargestTensor() as largest:
+        InfiniteWidthClassifier(max_iter=2).fit(blobs(200)[0], np.arange(200) // 2)
+    assert largest.size < 10 * 200**2

@@ -1,7 +1,10 @@
 """Transformed targets, against the lognormal's closed forms and against samples."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+import torch
 from scipy.stats import lognorm
 
 from gp_deker.metrics import coverage, crps
@@ -11,16 +14,17 @@ from .support import curve, quick, table
 X, LOG_Y = table(150, noise=0.4)
 TEST, LOG_FRESH = table(1000, seed=1, noise=0.4)
 QUANTILES = np.arange(1, 200) / 200
+gaussian = partial(quick, target_transform=None)
 
 
 @pytest.fixture(scope="module")
 def skewed():
-    return quick(target_transform="auto").fit(X, np.exp(LOG_Y))
+    return quick().fit(X, np.exp(LOG_Y))
 
 
 def test_the_logarithm_gives_a_lognormal():
     test = X[:6] + 0.2
-    mean, covariance = quick().fit(X, LOG_Y).predict(test, return_cov=True)
+    mean, covariance = gaussian().fit(X, LOG_Y).predict(test, return_cov=True)
     regressor, expected = (
         quick(target_transform="log").fit(X, np.exp(LOG_Y)),
         lognorm(covariance.diagonal() ** 0.5, 0, np.exp(mean)),
@@ -38,7 +42,7 @@ def test_auto_follows_skew_and_pays(skewed):
     assert skewed.target_power_ <= 0.1
     assert (quantiles > 0).all()
     assert 0.92 < coverage(quantiles, fresh, quantiles=QUANTILES) < 0.98
-    plain = quick().fit(X, np.exp(LOG_Y)).predict(TEST, return_std=True)
+    plain = gaussian().fit(X, np.exp(LOG_Y)).predict(TEST, return_std=True)
     assert crps(quantiles, fresh, quantiles=QUANTILES) < 0.95 * crps(plain, fresh)
 
 
@@ -66,7 +70,7 @@ def test_auto_leaves_even_noise_alone(offset):
     y = 4 * X[:, 0].clip(0.5) + 0.5 * np.random.default_rng(1).normal(size=150) + offset
     regressor = quick(target_transform="auto").fit(X, y)
     assert regressor.target_power_ == 1
-    np.testing.assert_allclose(regressor.predict(X[:9]), quick().fit(X, y).predict(X[:9]), atol=0.05)
+    np.testing.assert_allclose(regressor.predict(X[:9]), gaussian().fit(X, y).predict(X[:9]), atol=0.05)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -94,7 +98,7 @@ def test_the_targets_unit_does_not_matter(skewed):
 
 def test_known_noise_goes_through_the_transform():
     y, relative = np.exp(LOG_Y[:40]), np.linspace(0.01, 0.3, 40)
-    expected = np.exp(quick().fit(X[:40], np.log(y), noise_variance=relative).predict(TEST[:9]))
+    expected = np.exp(gaussian().fit(X[:40], np.log(y), noise_variance=relative).predict(TEST[:9]))
     regressor = quick(target_transform="log").fit(X[:40], y, noise_variance=relative * y**2)
     np.testing.assert_allclose(regressor.predict_quantiles(TEST[:9], [0.5])[:, 0], expected, rtol=1e-4)
 
@@ -117,3 +121,40 @@ def test_next_to_no_information(y):
 def test_bad_transforms(name, y, message):
     with pytest.raises(ValueError, match=message):
         quick(target_transform=name).fit(X[:3], y)
+
+
+@pytest.mark.parametrize("y", [np.exp(1.5 * LOG_Y), np.random.default_rng(0).gamma(0.7, np.exp(X[:, 0]))])
+def test_a_positive_skewed_target_has_positive_intervals_by_default(y):
+    assert gaussian().fit(X, y).predict_interval(TEST)[0].min() < 0 < quick().fit(X, y).predict_interval(TEST)[0].min()
+
+
+def test_a_positive_target_without_skew_keeps_its_trend_and_its_models_units():
+    y, beyond = 100 + 10 * X[:, 0] + np.sin(99 * X[:, 1]), np.array([[-6.0, 0, 0], [0, 0, 0]])
+    regressor = quick().fit(X, y)
+    assert regressor.target_power_ == 1
+    np.testing.assert_allclose(regressor.predict(beyond), [40, 100], atol=1)
+    with torch.no_grad():
+        mean = regressor.y_mean_ + regressor.y_scale_ * regressor.model_(regressor.standardize(beyond)).mean
+    np.testing.assert_allclose(mean, regressor.predict(beyond), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("rows", "seed"), [(40, 0), (40, 3), (40, 5), (300, 1), (300, 4)])
+@pytest.mark.parametrize(
+    "function", [lambda x: np.exp(x[:, 2]), lambda x: x[:, 0] + 2 * x[:, 1]], ids=["exp", "linear"]
+)
+def test_a_noiseless_target_does_not_run_away(function, rows, seed):
+    x, _ = table(rows, seed=seed)
+    regressor = quick().fit(x, function(x))
+    np.testing.assert_allclose(regressor.predict(0.9 * x[:10]), function(0.9 * x[:10]), atol=1e-3)
+    model = regressor.model_
+    rounding = torch.finfo(torch.float64).eps * rows**0.5 * model.covar_module(*model.train_inputs, diag=True).max()
+    assert rounding < 0.1 * model.likelihood.training_noise.median()
+
+
+@pytest.mark.parametrize("rate", [0.03, 0.15])
+def test_rare_counts_are_not_transformed_since_that_would_inflate_their_mean(rate):
+    x = TEST[:400]
+    y = np.random.default_rng(0).poisson(rate * np.exp(0.5 * curve(x)))
+    regressor = quick().fit(x, y)
+    np.testing.assert_allclose(regressor.predict(x), gaussian().fit(x, y).predict(x).clip(0), rtol=1e-9)
+    assert regressor.predict_interval(X)[0].min() == 0
