@@ -1,10 +1,10 @@
 """Products of a module's Jacobians in its parameters, a few rows at a time."""
 
-import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +16,13 @@ from torch.overrides import TorchFunctionMode
 from ._autograd import full_precision, outside_inference_mode
 from ._checks import is_finite
 from ._memory import require_memory
+from ._module_copies import copy_for_prediction, copy_of, in_place_of, tensors_of
 
 # The Jacobian of one chunk of rows holds about this many numbers.
 _NUMBERS_IN_A_CHUNK = 2**25
 # More rows than this at a time would fill the memory with activations, whatever the number of parameters.
 _ROWS_TIMES_OUTPUTS = 1024
+_REPEATS_IN_DOUBT = 20
 
 
 class Factors(NamedTuple):
@@ -32,36 +34,64 @@ class Factors(NamedTuple):
     inputs: Tensor
 
 
-def skeleton_of(module: nn.Module) -> nn.Module:
-    """A copy in eval mode, whose parameters and buffers hold no numbers."""
-    empty = {id(each): nn.Parameter(each.to("meta"), each.requires_grad) for each in module.parameters()}
-    return copy.deepcopy(module, empty | {id(each): each.to("meta") for each in module.buffers()}).eval()
+class Snapshot(NamedTuple):
+    """A module as it is now, in eval mode. Nothing that happens to the module later reaches it."""
 
+    #: A copy whose parameters and buffers hold no numbers. It is never run or changed, only copied.
+    skeleton: nn.Module
+    tensors: dict[str, Tensor]
 
-def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    return {name: each.detach() for name, each in (*module.named_parameters(), *module.named_buffers())}
+    @classmethod
+    def of(cls, module: nn.Module) -> "Snapshot":
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            raise ValueError("The module has lazy layers with no weights yet. Call it once on a batch of inputs.")
+        with outside_inference_mode():
+            whole = copy_for_prediction(module, lambda each: in_place_of(each, each.detach().clone()))
+            for layer in whole.modules():
+                # cuDNN has no backward pass in eval mode, and the two modes differ only by dropout.
+                if isinstance(layer, nn.RNNBase):
+                    layer.training, layer.dropout = True, 0.0
+            tensors = tensors_of(whole)
+            empty = {id(t): in_place_of(t, torch.empty(t.shape, device="meta")) for t in tensors.values()}
+            skeleton = copy_of(whole, lambda each: empty.get(id(each), each))
+            return cls(skeleton, {name: each.detach() for name, each in tensors.items()})
 
 
 @dataclass(frozen=True)
 class Linearization:
     """A module at fixed weights. Inputs are ``rows x ...``, and whatever it gives for one row are its outputs.
 
-    :param skeleton: It is changed during a call, so no other thread may use it.
+    :param skeleton: This and the tensors are those of a :class:`Snapshot`.
     :param trained: The names of the parameters that the Jacobian is in, each with a factor for its part of a product.
     """
 
     skeleton: nn.Module
     tensors: Mapping[str, Tensor]
     trained: Mapping[str, float]
-    #: Whether ``vmap`` can run the module, which it cannot if that branches on values.
+    #: Whether ``torch.func`` can run the module, which it cannot if that branches on values or has checkpoints.
     is_vectorized: bool = field(default=True, kw_only=True)
 
     def __call__(self, x: Tensor, changed: Mapping[str, Tensor] | None = None) -> Tensor:
-        outputs = torch.func.functional_call(self.skeleton, {**self.tensors, **(changed or {})}, (x,))
+        tensors, slots = {**self.tensors, **(changed or {})}, self._slots
+
+        def filled(tensor: Tensor) -> Tensor:
+            if (name := slots.get(id(tensor))) in tensors:
+                return tensors[name]
+            return (tensor.to(self._like) if tensor.is_floating_point() else tensor).detach().clone()
+
+        # The module may work in place on its input.
+        outputs = copy_of(self.skeleton, filled)(x.clone())
         if not isinstance(outputs, Tensor) or (len(x) > 1 and outputs.shape[:1] != x.shape[:1]):
             got = f"shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
             raise ValueError(f"The module must return one tensor with a row for each input; got {got}. Wrap it.")
         return outputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_slots"}
+
+    @cached_property
+    def _slots(self) -> dict[int, str]:
+        return {id(each): name for name, each in tensors_of(self.skeleton).items()}
 
     def names_in_order_of_use(self, x: Tensor) -> list[str]:
         """Of the trained parameters, once for each call that reads one."""
@@ -71,21 +101,53 @@ class Linearization:
 
     def product(self, x1: Tensor, x2: Tensor, *, across_outputs: bool = False) -> Tensor:
         """``J(x1)·J(x2)ᵀ``: the ``n x m`` mean over the outputs, or all of ``n x outputs x m x outputs``."""
-        return self._adapting(lambda own: own._product(x1, x2, across_outputs))
+        return self._adapting(partial(Linearization._product, across_outputs=across_outputs), x1, x2)
 
     def paired(self, x1: Tensor, x2: Tensor) -> Tensor:
         """The diagonal of that mean."""
-        return self._adapting(lambda own: own._paired(x1, x2))
+        return self._adapting(Linearization._paired, x1, x2)
 
-    def _adapting(self, compute: Callable[["Linearization"], Tensor]) -> Tensor:
-        with full_precision(self._like.device), outside_inference_mode():
+    def _adapting(self, compute: Callable[["Linearization", Tensor, Tensor], Tensor], x1: Tensor, x2: Tensor) -> Tensor:
+        sides = [x if torch.is_grad_enabled() else x.detach() for x in ([x1] if x1 is x2 else [x1, x2])]
+        # Without grad mode some layers, such as an LSTM, take a faster path that has no derivative.
+        with full_precision(self._like.device), torch.inference_mode(False), torch.enable_grad():
+            rows = torch.cat([x1[:1], x1[-1:], x2[len(x2) // 2 :][:1]]).detach()
+            self._check_is_function_of_row(rows, repeats=1)
             try:
-                result = compute(self)
+                result = compute(self, sides[0], sides[-1])
             except RuntimeError:
-                result = compute(replace(self, is_vectorized=False))
+                # vmap also fails on random numbers, and those may seldom change the output.
+                self._check_is_function_of_row(rows, repeats=_REPEATS_IN_DOUBT)
+                result = compute(replace(self, is_vectorized=False), sides[0], sides[-1])
         if not is_finite(result):
             raise NanError(f"The module's Jacobian is not finite in {result.dtype}. Check its weights and its inputs.")
         return result
+
+    def _check_is_function_of_row(self, rows: Tensor, repeats: int) -> None:
+        """A kernel needs the output for a row to depend on nothing but that row and the known tensors."""
+        if len(rows) < 3:
+            return
+        # A layer of zeros would hide what happens before it from the output, but not from the Jacobian.
+        zeros = {name: each for name, each in self.trained_tensors.items() if not each.any()}
+        changed = {name: torch.arange(1, t.numel() + 1).sin().to(t).view(t.shape) / 10 for name, t in zeros.items()}
+        with _Calls({}) as calls:
+            outputs = self(rows, changed).detach()
+        if calls.reads_other_parameters:
+            raise ValueError(
+                "The module reads a parameter that it does not hold, such as a global one in a helper function. Make "
+                "that or its layer an attribute of the module, or freeze it with requires_grad_(False)."
+            )
+        rounding = torch.finfo(outputs.dtype).eps ** 0.5 * outputs.abs().max()
+        if any(((self(rows, changed) - outputs).abs() > rounding).any() for _ in range(repeats)):
+            raise ValueError(
+                "The module is random: it gives other outputs for the same rows, even in eval mode. Turn the "
+                "randomness off there, as F.dropout(h, p, training=self.training) does."
+            )
+        if ((self(rows[[1, 1, 1]], changed)[1] - outputs[1]).abs() > rounding).any():
+            raise ValueError(
+                "The module's output for a row depends on the other rows of the batch. Give batch norms running "
+                "statistics, use batch_first=True for sequences, and reduce over no dimension that holds the rows."
+            )
 
     def _product(self, x1: Tensor, x2: Tensor, across_outputs: bool) -> Tensor:
         if not (len(x1) and len(x2)):
@@ -145,7 +207,9 @@ class Linearization:
         with _Calls(self.trained_tensors) as calls:
             outputs = self(x[:1]).numel()
         uses = Counter(calls.uses)
-        linear = [name for name in calls.inputs if uses[name] == 1 and self.is_vectorized]
+        # What a scripted layer reads cannot be seen from Python.
+        sees_all = not any(isinstance(each, torch.jit.ScriptModule) for each in self.skeleton.modules())
+        linear = [name for name in calls.inputs if uses[name] == 1 and self.is_vectorized and sees_all]
         sizes = (sum(each.shape) if name in linear else each.numel() for name, each in self.trained_tensors.items())
         numbers, like = outputs * sum(sizes), self._like
         remedy = "Freeze some parameters with requires_grad_(False), or keep fewer outputs."
@@ -163,14 +227,30 @@ class Linearization:
                 outputs = self(row.unsqueeze(0), {name: each for name, each in point.items() if name not in linear})
             return outputs.flatten(), calls.inputs
 
-        jacobian = torch.func.jacrev(outputs_of, has_aux=True)
         if self.is_vectorized:
+            jacobian = torch.func.jacrev(outputs_of, has_aux=True)
             derivatives, inputs = torch.func.vmap(jacobian, in_dims=(None, 0))(start, x)
         else:
-            rows = [torch.func.jacrev(outputs_of, has_aux=True, chunk_size=1)(start, row)[0] for row in x]
-            derivatives, inputs = {name: torch.stack([row[name] for row in rows]) for name in start}, {}
+            parts = [each for row in x for each in self._gradients_of_row(row)]
+            derivatives, inputs = dict(zip(start, map(torch.stack, zip(*parts, strict=True)), strict=True)), {}
         flat = {name: each.reshape(len(x), plan.outputs, -1) for name, each in derivatives.items()}
         return [Factors(flat[name], inputs.get(name, flat[name].new_ones(len(x), 1))) for name in trained]
+
+    def _gradients_of_row(self, row: Tensor) -> Iterator[list[Tensor]]:
+        """For each output, those in all trained parameters. Plain autograd takes whatever the module trains with."""
+        leaves = {name: each.clone().requires_grad_() for name, each in self.trained_tensors.items()}
+        for output in self(row.unsqueeze(0), leaves).flatten():
+            if not output.requires_grad:
+                yield [torch.zeros_like(each) for each in leaves.values()]
+            elif row.requires_grad:
+                parts = torch.autograd.grad(output, [*leaves.values()], create_graph=True, materialize_grads=True)
+                yield [each.to_dense() for each in parts]
+            else:
+                # The older kind of checkpoint allows no autograd.grad.
+                output.backward(retain_graph=True)
+                yield [torch.zeros_like(t) if t.grad is None else t.grad.to_dense() for t in leaves.values()]
+                for each in leaves.values():
+                    each.grad = None
 
 
 class _Plan(NamedTuple):
@@ -189,17 +269,21 @@ class _Calls(TorchFunctionMode):
         self._names, self._shifts = {id(tensor): name for name, tensor in tensors.items()}, shifts
         self.uses: list[str] = []
         self.inputs: dict[str, Tensor] = {}
+        #: A running copy of the module holds plain tensors, so any parameter comes from outside it.
+        self.reads_other_parameters = False
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if isinstance(result, Tensor | list | tuple) and not isinstance(result, torch.Size):
             map_aggregate((*args, kwargs), self._note)
         name = self._names.get(id(args[1])) if function is nn.functional.linear and len(args) > 1 else None
-        if name is None or args[1].dim() != 2 or args[0].numel() != args[1].size(1):
+        # Grad mode is off in a custom autograd function, whose own backward has to give the derivative.
+        if name is None or args[1].dim() != 2 or args[0].numel() != args[1].size(1) or not torch.is_grad_enabled():
             return result
-        self.inputs[name] = args[0].flatten()
+        self.inputs[name] = args[0].flatten().clone()
         return result if self._shifts is None else result + self._shifts[name]
 
     def _note(self, argument: Any) -> None:
+        self.reads_other_parameters |= isinstance(argument, nn.Parameter) and argument.requires_grad
         if id(argument) in self._names:
             self.uses.append(self._names[id(argument)])

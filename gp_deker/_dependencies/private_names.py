@@ -59,6 +59,18 @@ def write_count(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
+def own_tensors(module: torch.nn.Module) -> list[Any]:
+    """Its tables of parameters and of buffers. Unlike ``setattr``, they take any tensor."""
+    return [module._parameters, module._buffers]
+
+
+def uncompiled(module: torch.nn.Module) -> dict[str, Any]:
+    """Its attributes, such that a module with them runs eagerly even if this one went through ``torch.compile``."""
+    state = {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+    inner = module._modules.get("_orig_mod")
+    return state if inner is None else state | {"forward": inner.__call__}
+
+
 def is_loading_samples(module: Module) -> bool:
     """Whether GPyTorch is giving the module's parameters a batch of Monte Carlo samples."""
     return not getattr(module, "_strict_init", True)

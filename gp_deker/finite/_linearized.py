@@ -1,6 +1,5 @@
 """A network's first-order expansion in its weights, trained in closed form."""
 
-import copy
 from functools import cached_property
 
 import torch
@@ -11,6 +10,7 @@ from .._checks import Train, check_momentum, check_number
 from .._flow.schedule import Amount, Descent, Schedule
 from .._flow.spectrum import Spectrum
 from .._jacobians import Linearization
+from .._module_copies import copy_of, in_place_of
 from ._modules import check_inputs, linearize, matched_targets, trained_names
 
 
@@ -49,7 +49,8 @@ class LinearizedNetwork:
         train: Train = "all",
     ) -> None:
         check_inputs(network, "x", x)
-        self._network, self._x, self._train = copy.deepcopy(network), x.detach().clone(), train
+        self._network = copy_of(network, lambda each: in_place_of(each, each.detach().clone()))
+        self._x, self._train = x.detach().clone(), train
         self._learning_rate = check_number("learning_rate", learning_rate, allow_zero=False)
         self._momentum = check_momentum(momentum)
         outputs = self._linearization(self._x)

@@ -3,7 +3,8 @@
 from torch import Tensor, nn
 
 from .._checks import Train, check_finite, check_module, check_train
-from .._jacobians import Linearization, skeleton_of, tensors_of
+from .._jacobians import Linearization, Snapshot
+from .._module_copies import is_trainable, tensors_of
 from ._description import check_rows
 from ._network import Network
 
@@ -29,7 +30,7 @@ def trained_names(network: nn.Module, train: Train, x: Tensor) -> list[str]:
     """Of the parameters that a mode of training moves. A module's readout is the last submodule to use any."""
     if isinstance(network, Network):
         return list(network._trained(train))
-    names = [name for name, parameter in network.named_parameters() if parameter.requires_grad]
+    names = [name for name, parameter in tensors_of(network).items() if is_trainable(parameter)]
     if check_train(train) == "readout":
         owner = readout_names(network, x)
         names = [name for name in names if name in owner]
@@ -39,11 +40,11 @@ def trained_names(network: nn.Module, train: Train, x: Tensor) -> list[str]:
 
 
 def readout_names(network: nn.Module, x: Tensor) -> list[str]:
-    names = [name for name, _ in network.named_parameters()]
+    names = [name for name, each in tensors_of(network).items() if isinstance(each, nn.Parameter)]
     if not (used := linearize(network, names).names_in_order_of_use(x)):
         raise ValueError("The module uses no parameters. Pass one that does.")
     return [name for name in names if name.rpartition(".")[0] == used[-1].rpartition(".")[0]]
 
 
 def linearize(network: nn.Module, names: list[str]) -> Linearization:
-    return Linearization(skeleton_of(network), tensors_of(network), dict.fromkeys(names, 1.0))
+    return Linearization(*Snapshot.of(network), dict.fromkeys(names, 1.0))

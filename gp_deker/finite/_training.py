@@ -9,6 +9,7 @@ from tqdm.auto import trange
 
 from .._checks import Train, check_count, check_momentum, check_number, is_finite
 from .._memory import require_memory
+from .._module_copies import tensors_of
 from ._description import check_rows
 from ._modules import check_inputs, linearize, matched_targets, trained_names
 from ._network import Network
@@ -41,32 +42,33 @@ def gradient_descent(
         outputs = [network(x_test).detach() for _ in descent]
     """
     check_inputs(network, "x", x)
-    evaluate = linearize(network, names := trained_names(network, train, x))
-    y = matched_targets(evaluate(x), y)
+    names = trained_names(network, train, x)
+    y = matched_targets(linearize(network, names)(x), y)
     learning_rate, momentum = check_number("learning_rate", learning_rate, allow_zero=False), check_momentum(momentum)
     pauses = [check_count("steps", each, 0) for each in (steps.tolist() if isinstance(steps, Tensor) else steps)]
     if not pauses or pauses != sorted(pauses):
         raise ValueError(f"steps must list step counts in increasing order; got steps={pauses}.")
 
-    def descend(weights: list[nn.Parameter]) -> Iterator[int]:
+    def descend(weights: list[Tensor]) -> Iterator[int]:
         velocities = [torch.zeros_like(weight) for weight in weights]
         for start, pause in zip([0, *pauses], pauses, strict=False):
             for _ in range(start, pause):
                 with torch.inference_mode(False), torch.enable_grad():
-                    loss = (network(x) - y).square().sum() / (2 * len(x))
+                    loss = (network(x.clone()) - y).square().sum() / (2 * len(x))
                     gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
                 with torch.no_grad():
                     velocities = [new.add(old, alpha=momentum) for new, old in zip(gradients, velocities, strict=True)]
                     for weight, velocity in zip(weights, velocities, strict=True):
                         weight.sub_(velocity, alpha=learning_rate)
-            if not is_finite(evaluate(x)):
+            if not is_finite(linearize(network, names)(x)):
                 raise FloatingPointError(
                     f"Gradient descent diverged within {pause} steps at learning_rate={learning_rate:g}. Stay below "
                     "GradientFlow(model).max_learning_rate."
                 )
             yield pause
 
-    return descend([network.get_parameter(name) for name in names])
+    tensors = tensors_of(network)
+    return descend([tensors[name] for name in names])
 
 
 @torch.inference_mode(False)

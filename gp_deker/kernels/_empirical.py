@@ -1,7 +1,7 @@
 """The tangent kernel of one finite network."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,13 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from .._autograd import outside_inference_mode
 from .._checks import check_module, check_shape
 from .._dependencies.private_names import write_count
-from .._jacobians import Linearization, skeleton_of, tensors_of
+from .._jacobians import Linearization, Snapshot
+from .._module_copies import is_trainable, tensors_of
 from ._input_checks import check_inputs, check_paired, check_row_length, check_whole_rows, interchangeable
-from ._prediction import ExactPredictionStrategy
+from ._prediction import ExactPredictionStrategy, check_missing_targets_are_left_out
 
 
 class _Kept(NamedTuple):
@@ -36,7 +38,8 @@ class EmpiricalNTKernel(Kernel):
     With several outputs it is the mean of their kernels. It keeps a copy of the module as it is now, in eval mode, and
     has no hyperparameters: put it in a ``ScaleKernel``. The latest Gram matrix is kept, so a fit computes it once.
 
-    :param module: Any module, trained or not, that takes a batch of inputs and returns one tensor.
+    :param module: Any module, trained or not, that takes a batch of inputs and returns one tensor. In eval mode it
+        must not be random, and the rows of a batch must not interact.
     :param input_shape: Of one input, which the kernel takes flattened to a row. By default the module gets the rows.
     :param active_dims: The columns to use.
 
@@ -56,19 +59,23 @@ class EmpiricalNTKernel(Kernel):
         active_dims: tuple[int, ...] | None = None,
     ) -> None:
         super().__init__(active_dims=active_dims)
-        self._trained = [name for name, each in check_module(module).named_parameters() if each.requires_grad]
+        self._trained = [name for name, each in tensors_of(check_module(module)).items() if is_trainable(each)]
         if not self._trained:
             raise ValueError("No parameter of the module requires a gradient. Call module.requires_grad_() first.")
         self.input_shape = None if input_shape is None else check_shape("input_shape", input_shape)
+        skeleton, tensors = Snapshot.of(module)
         # In a tuple the skeleton is no submodule, and as buffers the weights are nothing that a fit would move.
-        self._skeleton, tensors = (skeleton_of(module),), tensors_of(module)
+        self._skeleton = (skeleton,)
         self._buffer_names = {name: f"module/{name.replace('.', '/')}" for name in tensors}
+        registered = dict([*module.named_parameters(), *module.named_buffers()])
         for name, tensor in tensors.items():
-            self.register_buffer(self._buffer_names[name], tensor.clone())
+            # A state leaves out the parameters that the module's own does.
+            self.register_buffer(self._buffer_names[name], tensor, persistent=name in registered)
 
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Tensor:
+        check_missing_targets_are_left_out()
         check_whole_rows(last_dim_is_batch)
         if self.input_shape is not None:
             check_row_length(x1, x2, self.input_shape)
@@ -98,6 +105,13 @@ class EmpiricalNTKernel(Kernel):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # The skeleton never changes, and may hold what cannot be copied.
+        memo[id(self._skeleton)] = self._skeleton
+        result = memo[id(self)] = object.__new__(type(self))
+        result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return result
+
     @property
     def _tensors(self) -> dict[str, Tensor]:
         """By their names in the module."""
@@ -113,21 +127,39 @@ class EmpiricalNTKernel(Kernel):
             kept = self._kept = _Kept(x1.detach().clone(), weights, self._computed(x1, x1, diag))
         return (kept.gram.diagonal() if diag else kept.gram).clone()
 
+    @outside_inference_mode()
     def _computed(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
-        tensors = self._tensors
-        dtype = torch.promote_types(torch.promote_types(x1.dtype, x2.dtype), tensors[self._trained[0]].dtype)
-        tensors = {name: each.to(dtype) if each.is_floating_point() else each for name, each in tensors.items()}
-        linearization = Linearization(copy.deepcopy(self._skeleton[0]), tensors, dict.fromkeys(self._trained, 1.0))
-        inputs = [
-            (x.to(dtype) if x.is_floating_point() else x).unflatten(-1, self.input_shape or (-1,))
-            for x in ([x1] if x1 is x2 else [x1, x2])
-        ]
-        try:
-            return (linearization.paired if diag else linearization.product)(inputs[0], inputs[-1])
-        except NanError:
-            raise
-        except RuntimeError as error:
-            raise ValueError(
-                f"The module fails on a batch of inputs of shape {tuple(inputs[0].shape[1:])}: {error}. If it takes "
-                "another shape, pass that as input_shape."
-            ) from error
+        own = self._tensors[self._trained[0]].dtype
+        widest = torch.promote_types(torch.promote_types(x1.dtype, x2.dtype), own)
+        sides = [x.unflatten(-1, self.input_shape or (-1,)) for x in ([x1] if x1 is x2 else [x1, x2])]
+        errors = []
+        for weights, inputs in _dtypes_to_try(sides, own, widest):
+            tensors = {name: t.to(weights) if t.is_floating_point() else t for name, t in self._tensors.items()}
+            linearization = Linearization(self._skeleton[0], tensors, dict.fromkeys(self._trained, 1.0))
+            cast = [x.to(inputs) for x in sides]
+            try:
+                return (linearization.paired if diag else linearization.product)(cast[0], cast[-1]).to(widest)
+            except (NanError, torch.OutOfMemoryError):
+                raise
+            except IndexError as error:
+                raise ValueError(
+                    f"The module indexes out of range on inputs of shape {tuple(sides[0].shape[1:])}: {error}. Keep "
+                    "any tokens below the embedding's size, and pass another shape as input_shape."
+                ) from error
+            except RuntimeError as error:
+                errors.append(error)
+        raise ValueError(
+            f"The module fails on a batch of inputs of shape {tuple(sides[0].shape[1:])}: {errors[0]}. If it takes "
+            "another shape, pass that as input_shape. If it takes tokens, pass whole numbers."
+        ) from errors[0]
+
+
+def _dtypes_to_try(
+    sides: list[Tensor], own: torch.dtype, widest: torch.dtype
+) -> Iterator[tuple[torch.dtype, torch.dtype]]:
+    """For the weights and the inputs. A module may cast to its own, and a model or an estimator makes tokens floats."""
+    are_integers = not any(x.is_floating_point() for x in sides)
+    for weights in dict.fromkeys([widest, own]):
+        yield weights, sides[0].dtype if are_integers else weights
+        if all(torch.equal(x, x.long().to(x.dtype)) for x in sides):
+            yield weights, weights if are_integers else torch.int64
