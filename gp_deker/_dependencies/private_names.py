@@ -64,6 +64,16 @@ def own_tensors(module: torch.nn.Module) -> list[Any]:
     return [module._parameters, module._buffers]
 
 
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def forget_backward_hooks(module: torch.nn.Module) -> None:
+    """Calling a module that has any looks for tensors among its inputs and outputs."""
+    module._backward_hooks.clear()
+    module._backward_pre_hooks.clear()
+
+
 def uncompiled(module: torch.nn.Module) -> dict[str, Any]:
     """Its attributes, such that a module with them runs eagerly even if this one went through ``torch.compile``."""
     state = {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}

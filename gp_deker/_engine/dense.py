@@ -9,6 +9,7 @@ from .._autograd import first_order, is_autocast, is_forward_mode, refuse_forwar
 from .._memory import require_memory
 from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER, Runner
+from .._positions.higher_order import plain_entries as plain_entries_of_graph
 from .._positions.recursion import AnyRecursion, SpatialRecursion
 from .._recursions.higher_order import plain_entries
 from .generated import LoopRunner
@@ -26,7 +27,7 @@ def differentiable(
 ) -> Tensor:
     """:func:`between`, with second and forward-mode derivatives unless the network has positions."""
     names, inputs = list(hyperparameters), [*hyperparameters.values(), *([x1] if x1 is x2 else [x1, x2])]
-    if isinstance(recursion, SpatialRecursion):
+    if isinstance(recursion, SpatialRecursion) and recursion.has_positions:
         refuse_forward_mode(*inputs)
         return between(recursion, x1, x2, hyperparameters, run, diag=diag)
 
@@ -34,6 +35,8 @@ def differentiable(
         return flat[len(names)], flat[-1], dict(zip(names, flat, strict=False))
 
     def plain(*flat: Tensor) -> Tensor:
+        if isinstance(recursion, SpatialRecursion):
+            return plain_entries_of_graph(recursion, *arguments(flat), diag=diag)
         return plain_entries(recursion, *arguments(flat), diag=diag)
 
     if is_forward_mode(x1):

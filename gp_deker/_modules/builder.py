@@ -10,7 +10,7 @@ from .._positions.axis import Maps
 from .description import Description, Input, Node, Nonlinear, Operation, Pool, Scale, Sum, Weights
 from .expression import VARIABLE, Expression
 from .places import PADDING, ROWS, Units
-from .tracing import NoLimitError, Scope
+from .refusals import NoLimitError, Scope
 
 
 @dataclass

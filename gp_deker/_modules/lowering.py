@@ -47,7 +47,9 @@ class Limit:
     @functools.lru_cache(maxsize=32)  # noqa: B019 - A limit holds no tensors.
     def recursion(self, progress: bool) -> AnyRecursion:
         if (factor := self._factor_of_plain_input()) is None:
-            return SpatialRecursion(self._spatial_nodes(), self._needs_exact_angles, progress)
+            return SpatialRecursion(
+                self._spatial_nodes(), self._needs_exact_angles, progress, self._are_activations_biased
+            )
         first, activations = min(self.description.weights), self.description.activations
         return Recursion(
             ModuleInput(self._variances(first), self._trains(first) and self.parameterization == "ntk", factor),
@@ -66,6 +68,15 @@ class Limit:
     @property
     def _needs_exact_angles(self) -> bool:
         return not self._is_piecewise_linear or self.train == "all"
+
+    @property
+    def _are_activations_biased(self) -> bool:
+        """Whether a bias has come before each of them."""
+        nodes, own = self.description.nodes, dict(zip(self.description.weights, self.biased, strict=True))
+        has_bias: list[bool] = []
+        for place, node in enumerate(nodes):
+            has_bias.append(own.get(place, False) or any(has_bias[source] for source in node.sources))
+        return all(each for each, node in zip(has_bias, nodes, strict=True) if isinstance(node.operation, Nonlinear))
 
     def _variances(self, place: int) -> OwnVariances:
         column = list(self.description.weights).index(place)
@@ -132,6 +143,8 @@ class Limit:
 
     def _spatial_nodes(self) -> tuple[SpatialNode, ...]:
         readers = Counter(source for node in self.description.nodes for source in node.sources)
+        # Without positions there are higher derivatives, which need the linear steps apart from the others.
+        has_positions = any(node.grid != (1, 1) for node in self.description.nodes)
         nodes: list[SpatialNode] = []
         result_of: list[int] = []
         for place, node in enumerate(self.description.nodes):
@@ -150,7 +163,8 @@ class Limit:
                 trains = isinstance(operation, Weights) and self._trains(place)
                 chain = Chain((sources[0],), node.grid, Graph.in_series(layers), is_linear, trains)
                 before = nodes[sources[0]]
-                if isinstance(before, Chain) and readers[node.sources[0]] == 1 and not isinstance(operation, Weights):
+                goes_on = has_positions and readers[node.sources[0]] == 1 and not isinstance(operation, Weights)
+                if isinstance(before, Chain) and goes_on:
                     nodes[sources[0]] = _joined(before, chain)
                     result_of.append(sources[0])
                     continue

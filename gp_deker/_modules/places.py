@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._positions.axis import AxisMap, Maps
-from .tracing import NoLimitError
+from .refusals import NoLimitError
 
 #: With two rows, a call that mixes the rows of a batch gives itself away.
 ROWS = 2

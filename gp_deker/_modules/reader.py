@@ -1,166 +1,173 @@
-"""Running a module's trace on stand-ins for its tensors, which gives the module's description."""
+"""Running a module's ``forward`` on stand-ins for its tensors, which gives the module's description."""
 
-import operator
-import re
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
-from torch.fx.node import map_aggregate, map_arg
+from torch import Tensor, nn
 
+from .._checks import Train
+from .._dependencies.private_names import forget_backward_hooks
+from ..activations import Activation
 from .builder import Content, Value
+from .calls import Call, overwrite
 from .description import Description
-from .expression import Expression, call, name_of
-from .places import PADDING, ROWS
+from .limits import check_layer_count, check_positions
+from .places import ROWS
+from .probe import NeutralCalls, Probe
+from .refusals import NoLimitError, Scope, check_layer
 from .rules import Parameters, Rules
-from .tracing import NoLimitError, Scope, refuse_known, trace
-
-# These only move elements about, or tell a tensor's shape.
-_REARRANGES = re.compile(
-    r"view|reshape|(view|reshape)_as|(un)?flatten|(un)?squeeze|permute|transpose|swap(axes|dims)|move(dim|axis)|t"
-    r"|contiguous|clone|getitem|narrow|select|flip|roll|pad|getattr|size|dim|numel"
-)
-_DOES_NOTHING = re.compile(r"\w*dropout\w*|to|float|double|type|type_as")
-_POOLS = re.compile(r"(adaptive_)?avg_pool([12])d")
-_SIGNS_OF_SUMS = {"add": 1, "sub": -1, "subtract": -1}
+from .stand_in import StandIn
+from .weights import check_own_memory
 
 
 class Reading(NamedTuple):
     description: Description
     #: For each of the description's layers of weights.
     parameters: list[Parameters]
+    #: Why the description's tangent kernel would not be the module's, for each kind of training where it would not.
+    tangent_refusals: dict[Train, str]
 
 
-@torch.no_grad()
+@torch.inference_mode(False)
+@torch.enable_grad()
 def read_module(module: nn.Module, input_shape: tuple[int, ...]) -> Reading:
-    graph, root = trace(module)
-    rules = Rules(input_shape, Scope("", type(module)))
-    results: dict[fx.Node, Any] = {}
-    for node in graph.nodes:
-        rules.scope = node.meta["scope"]
-        args, kwargs = map_arg((node.args, node.kwargs), results.__getitem__)
+    """As at prediction. The module is not changed."""
+    check_layer_count(module)
+    probe = Probe(module, input_shape)
+    reader = _Reader(module, probe, input_shape)
+    output = reader.run()
+    description, places = reader.finish(output)
+    check_positions(description)
+    layers = [reader.rules.parameters[place] for place in places if place in reader.rules.parameters]
+    tangent_refusals = probe.compare(output.tensor, readout=layers[-1])
+    parameters = [Parameters(*map(probe.original, each)) for each in layers]
+    check_own_memory(description, parameters)
+    return Reading(description, parameters, tangent_refusals)
+
+
+class _Reader:
+    def __init__(self, module: nn.Module, probe: Probe, input_shape: tuple[int, ...]) -> None:
+        self._probe, self._input_shape = probe, input_shape
+        # After an error, the last is the one that raised it.
+        self._scopes = [Scope("", type(module))]
+        self.rules = Rules(input_shape, self._scopes[0])
+        self._module = probe.new_module()
+        for (name, layer), original in zip(self._module.named_modules(), module.modules(), strict=True):
+            # A scripted module has switched its own methods for this off.
+            nn.Module.register_forward_pre_hook(layer, partial(self._enter, name), prepend=True)
+            nn.Module.register_forward_hook(layer, self._leave)
+            forget_backward_hooks(layer)
+            # Reading the steps of an activation of ours would lose its moments and its settings.
+            own = {name: value for name, value in vars(original).items() if isinstance(value, Activation)}
+            vars(layer).update({name: partial(self._activate, activation) for name, activation in own.items()})
+
+    def run(self) -> StandIn:
+        rows = self._probe.rows[:ROWS].clone()
+        numbers = torch.arange(rows.numel(), device="cpu").view_as(rows)
         try:
-            if node.op == "placeholder":
-                numbers = torch.arange(ROWS * torch.Size(input_shape).numel(), device="cpu")
-                results[node] = rules.value(None, numbers.view(ROWS, *input_shape))
-            elif node.op == "get_attr":
-                results[node] = operator.attrgetter(node.target)(root)
-            elif node.op == "output":
-                description, places = rules.finish(rules.output(args[0]))
-            else:
-                results[node] = _Call(node.meta.get("activation", node.target), tuple(args), dict(kwargs)).run(rules)
+            with NeutralCalls():
+                output = self._module(StandIn(self._read, self.rules.value(None, numbers), rows))
+            if not isinstance(output, StandIn):
+                raise NoLimitError("does not return one tensor that depends on its input. Wrap it in one that does.")
         except NoLimitError as error:
-            raise rules.scope.refusal(error) from None
-        except (RuntimeError, IndexError, TypeError, AssertionError) as error:
-            raise rules.scope.refusal(
-                f"fails on inputs of shape {input_shape} ({error}). Check input_shape."
+            raise self._scopes[-1].refusal(error) from None
+        except _RefusedError as error:
+            raise error.args[0] from None
+        except Exception as error:
+            raise self._scopes[-1].refusal(
+                f"cannot be followed ({type(error).__name__}: {error}). Write forward with one input, and with torch's "
+                "functions alone, or list the layers in an nn.Sequential."
             ) from error
-    return Reading(description, [rules.parameters[place] for place in places if place in rules.parameters])
+        return output
 
-
-class _Call(NamedTuple):
-    function: Callable[..., Any] | str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def run(self, rules: Rules) -> Any:
-        values: list[Value] = []
-        self._with(values.append)
-        if not values:
-            return call(*self)
-        first, name = values[0], name_of(self.function).rstrip("_")
-        # In `constant.type_as(x)`, this is not the value.
-        subject = self.args[0] if self.args else first
-        if name == "detach" or (name == "getattr" and self.args[1] == "data"):
-            raise NoLimitError("stops the gradient, which the tangent kernel cannot follow. Freeze parameters instead.")
-        if name == "getattr" and self.args[1] == "dtype":
-            return torch.float64
-        rounds = any(isinstance(each, torch.dtype) and not each.is_floating_point for each in self.args)
-        if _DOES_NOTHING.fullmatch(name) and not rounds:
-            return subject
-        if _REARRANGES.fullmatch(name) and subject is first and (len(values) == 1 or name.endswith("_as")):
-            return self._rearranged(first, name)
-        if (rule := self._layer_rule(rules, name, first)) is not None:
-            return rule()
+    def finish(self, output: StandIn) -> tuple[Description, list[int]]:
+        if isinstance(output.meaning, ValueError):
+            raise output.meaning
+        self.rules.scope = self._scopes[0]
         try:
-            result = self._arithmetic(rules, name, values)
-        except NoLimitError:
-            refuse_known(name)
-            raise
-        if self.kwargs.get("inplace") or name_of(self.function).endswith("_"):
-            _overwrite(first, result)
-            return first
-        return result
+            return self.rules.finish(self.rules.output(output.meaning))
+        except NoLimitError as error:
+            raise self.rules.scope.refusal(error) from None
 
-    def _layer_rule(self, rules: Rules, name: str, first: Value) -> Callable[[], Value] | None:
-        if pool := _POOLS.fullmatch(name):
-            return partial(rules.pooling, first, lambda x: call(*self._with(lambda _: x)), int(pool[2]))
-        by_name: dict[str, Callable[..., Value]] = {
-            "linear": rules.linear,
-            "conv1d": rules.convolution,
-            "conv2d": rules.convolution,
-            "layer_norm": rules.layer_norm,
-            "mean": partial(rules.average, power=1),
-            "sum": partial(rules.average, power=0),
-        }
-        return partial(by_name[name], *self.args, **self.kwargs) if name in by_name else None
+    def _enter(self, name: str, layer: nn.Module, inputs: object) -> None:
+        self._scopes.append(Scope(name, type(layer)))
+        check_layer(layer)
 
-    def _rearranged(self, value: Value, name: str) -> Any:
-        on_numbers = self._with(lambda each: each.numbers)
-        result = _padded(*on_numbers.args, **on_numbers.kwargs) if name == "pad" else call(*on_numbers)
-        if not isinstance(result, Tensor):
-            return result
-        is_view = result.untyped_storage().data_ptr() == value.numbers.untyped_storage().data_ptr()
-        return Value(value.content if is_view else Content(**vars(value.content)), result)
+    def _leave(self, *_: object) -> None:
+        self._scopes.pop()
 
-    def _arithmetic(self, rules: Rules, name: str, values: list[Value]) -> Value:
-        first = values[0]
-        if all(each.content.node == first.content.node and torch.equal(each.numbers, first.numbers) for each in values):
-            _, args, kwargs = self._with(lambda each: each.content.expression)
-            constant = partial(_as_constant, name)
-            expression = Expression(
-                self.function, tuple(map(constant, args)), tuple((key, constant(each)) for key, each in kwargs.items())
+    def _activate(self, activation: Activation, z: StandIn) -> Any:
+        return self._read(Call(activation, (z,), {}))
+
+    # The module may have turned gradients off. The reading takes no notice, and the probe then shows the difference.
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _read(self, call: Call) -> Any:
+        operands = call.operands(StandIn)
+        on_tensors = call.replaced(Tensor, _without_history).replaced(StandIn, lambda each: each.tensor)
+        if call.tells_shape or (call.is_neutral and call.subject is not operands[0]):
+            return on_tensors.run_neutrally()
+        meaning = self._meaning_of(call, operands)
+        if isinstance(meaning, ValueError) and call.is_in_place:
+            raise _RefusedError(meaning)
+        try:
+            with self._probe.saving():
+                tensor = on_tensors.run_neutrally()
+        except Exception as error:
+            raise _RefusedError(meaning if isinstance(meaning, ValueError) else self._misfit(error)) from error
+        if isinstance(meaning, ValueError):
+            if not isinstance(tensor, Tensor):
+                raise _RefusedError(meaning)
+            return StandIn(self._read, meaning, tensor)
+        return self._result(call, operands[0], meaning, tensor)
+
+    def _meaning_of(self, call: Call, operands: list[StandIn]) -> Value | ValueError:
+        for each in operands:
+            if isinstance(each.meaning, ValueError):
+                return each.meaning
+        self.rules.scope = self._scopes[-1]
+        try:
+            with torch.no_grad():
+                return call.replaced(StandIn, lambda each: each.meaning).meaning(self.rules)
+        except NoLimitError as error:
+            return self.rules.scope.refusal(error)
+        except (RuntimeError, IndexError, TypeError, AssertionError) as error:
+            return self._misfit(error)
+
+    def _result(self, call: Call, first: StandIn, meaning: Value, tensor: Tensor) -> StandIn:
+        assert isinstance(first.meaning, Value)
+        if call.is_in_place and not call.is_neutral and meaning.content is not first.meaning.content:
+            if overwrite(first.meaning, meaning):
+                if call.is_augmented:
+                    first.tensor.copy_(tensor)
+                return first
+            # After h += branch, it usually matters only what h is. If not, the probe shows that.
+            if not call.is_augmented:
+                raise NoLimitError("changes a part of a tensor in place. Use the form that returns a new tensor.")
+        if call.weight is not None:
+            self._probe.note_layer(call.weight, self._scopes[-1], meaning.numbers, tensor)
+        # The value and the tensor must agree on whether they are views, or a later change in place would part them.
+        is_view = tensor.untyped_storage().data_ptr() == first.tensor.untyped_storage().data_ptr()
+        if not (is_view and meaning.content is first.meaning.content):
+            meaning, tensor = (
+                Value(Content(**vars(meaning.content)), meaning.numbers),
+                tensor.clone() if is_view else tensor,
             )
-            if not expression.is_elementwise():
-                raise NoLimitError(f"uses {name}, which is neither elementwise nor a supported layer. Leave it out.")
-            return rules.elementwise(first, expression)
-        if name not in _SIGNS_OF_SUMS:
-            raise NoLimitError(f"joins two branches with {name}. Only their sum has a limit here, so add them.")
-        factor, second = _SIGNS_OF_SUMS[name] * self.kwargs.get("alpha", 1), values[1]
-        if factor != 1:
-            second = rules.elementwise(second, Expression(operator.mul, (second.content.expression, factor)))
-        return rules.sum(first, second)
+        return StandIn(self._read, meaning, tensor)
 
-    def _with(self, change: Callable[[Value], Any]) -> "_Call":
-        """The same call, with something else in place of each value."""
-        args, kwargs = map_aggregate(self[1:], lambda each: change(each) if isinstance(each, Value) else each)
-        return _Call(self.function, tuple(args), dict(kwargs))
-
-
-def _padded(input: Tensor, pad: list[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    if mode != "constant":
-        return nn.functional.pad(input, pad, mode)
-    if value:
-        raise NoLimitError(f"pads with {value}. Pad with zeros.")
-    return nn.functional.pad(input, pad, value=PADDING)
-
-
-def _as_constant(name: str, argument: Any) -> Any:
-    if not isinstance(argument, Tensor):
-        return argument
-    if argument.numel() != 1 or isinstance(argument, nn.Parameter):
-        raise NoLimitError(
-            f"uses {name} with a parameter or a tensor of its own. Keep parameters in Linear and convolution layers, "
-            "use plain numbers elsewhere, and normalise the inputs beforehand."
+    def _misfit(self, error: Exception) -> ValueError:
+        refusal = self._scopes[-1].refusal(
+            f"fails on inputs of shape {self._input_shape} ({error}). Check input_shape."
         )
-    return argument.item()
+        refusal.__cause__ = error
+        return refusal
 
 
-def _overwrite(target: Value, result: Value) -> None:
-    """What a call has done in place, all views of the tensor see."""
-    numbers = target.numbers
-    if numbers.nbytes != numbers.untyped_storage().nbytes() or not torch.equal(numbers, result.numbers):
-        raise NoLimitError("changes a part of a tensor in place. Use the form that returns a new tensor.")
-    vars(target.content).update(vars(result.content))
+class _RefusedError(Exception):
+    """Carries a finished refusal out of the module's own code."""
+
+
+def _without_history(tensor: Tensor) -> Tensor:
+    """Whatever else the module computes from its parameters, the reading takes for a constant."""
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach()

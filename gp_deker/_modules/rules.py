@@ -10,8 +10,9 @@ from .._positions.axis import Maps, identity_maps
 from .builder import Builder, Value
 from .description import Norm, Weights
 from .expression import Expression
+from .limits import check_pool
 from .places import PADDING, Picture, Reduction, Units, check_unpadded, varies_in_sum
-from .tracing import NoLimitError
+from .refusals import NoLimitError
 from .windows import Sizes, convolution_maps, pooling_maps
 
 
@@ -25,6 +26,7 @@ class Rules(Builder):
         super().__init__(*args)
         #: Those of each node of weights.
         self.parameters: dict[int, Parameters] = {}
+        self._used: set[int] = set()
 
     def linear(self, input: Value, weight: Any, bias: Any = None) -> Value:
         parameters, shape = self._unshared(weight, bias), input.numbers.shape
@@ -66,6 +68,7 @@ class Rules(Builder):
     def pooling(self, input: Value, pool: Callable[[Tensor], Tensor], dimensions: int) -> Value:
         shape = input.numbers.shape
         _check_shape(input, len(shape) == 2 + dimensions, f"channels and {dimensions} dimension(s) of positions")
+        check_pool(shape[2:], pool(torch.zeros(1, 1, *shape[2:], dtype=torch.float64, device="cpu")).shape[2:])
         return self._pooled(input, pooling_maps(pool, shape[2:]))
 
     def average(
@@ -99,6 +102,11 @@ class Rules(Builder):
         at = self.units(node).coordinates(input.numbers.flatten(-count))
         if any(map(varies_in_sum, (at.row, at.down, at.across))):
             raise NoLimitError("normalises over positions. Permute the channels to the end, and normalise them alone.")
+        if (weight is not None and (weight != 1).any()) or (bias is not None and bias.any()):
+            raise NoLimitError(
+                "has a gain other than 1 or a shift other than 0. Call its reset_parameters(), and write a common gain "
+                "as a product with a number."
+            )
         return self.value(self.add(Norm(eps), (node,)), input.numbers.clone())
 
     def sum(self, one: Value, two: Value) -> Value:
@@ -130,9 +138,7 @@ class Rules(Builder):
         result.content.expression = expression
         return result
 
-    def output(self, value: Any) -> int:
-        if not isinstance(value, Value):
-            raise NoLimitError("does not return one tensor that depends on its input. Wrap it in a module that does.")
+    def output(self, value: Value) -> int:
         if self.is_inputs(value.content.node) or not self.is_gaussian(node := self.node_of(value)):
             self.scope = value.content.scope
             raise NoLimitError("gives an output that is not Gaussian. End the module with a Linear.")
@@ -154,14 +160,14 @@ class Rules(Builder):
             raise NoLimitError("has an input that is not Gaussian. Put a Linear or a convolution directly before it.")
 
     def _unshared(self, weight: Any, bias: Any) -> Parameters:
-        used = {id(each) for parameters in self.parameters.values() for each in parameters if each is not None}
         for parameter in (weight,) if bias is None else (weight, bias):
             if not isinstance(parameter, nn.Parameter):
                 raise NoLimitError(
                     "has weights that are not a plain nn.Parameter. Use one, and scale the layer's output."
                 )
-            if id(parameter) in used:
+            if id(parameter) in self._used:
                 raise NoLimitError("shares its weights with an earlier call. Give each call a layer of its own.")
+            self._used.add(id(parameter))
         return Parameters(weight, bias)
 
     def _add_weights(self, node: int, maps: Maps, parameters: Parameters) -> int:
@@ -181,7 +187,8 @@ class Rules(Builder):
             numbers = numbers.masked_scatter(is_real, value.numbers.movedim(-1, 1))
         node = self.node_of(value)
         picture = Picture.of(numbers, self.units(node))
-        self.check_all_channels(node, numbers[numbers != PADDING] % self.units(node).channels)
+        if self.is_inputs(node):
+            self.check_all_channels(node, numbers[numbers != PADDING] % self.units(node).channels)
         return node, picture
 
     def _pooled(self, value: Value, maps: Maps) -> Value:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import recomputed
+from .._numerics.plain import PlainRunner
 from .._numerics.records import map_tensors
 from .._recursions.layer import as_columns
 from .axis import Indices
@@ -23,6 +24,8 @@ class Sides(NamedTuple):
     right: Sequence[Any]
     #: ``... x n x m``: whether two rows are equal, if ties are to be held.
     equal: Tensor | None
+    #: Set only while derivatives beyond the first are wanted.
+    plain: PlainRunner | None = None
 
 
 class _Block(NamedTuple):
@@ -82,7 +85,7 @@ def _apply(node: Node, number: int, states: dict[int, Covariances], sides: Sides
     if sides.equal is not None:
         same_position = (one[0] == two[0]) & (one[1] == two[1])
         untied = (~(sides.equal & same_position.view(*same_position.shape, *[1] * sides.equal.dim()))).to(like.dtype)
-    return node.pairs(states[node.sources[0]], untied, left, right)
+    return node.pairs(states[node.sources[0]], untied, left, right, sides.plain)
 
 
 def _move(routes: list[Route], values: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from .._numerics.plain import PlainRunner
 from .._recursions.layer import Hyperparameters, PairState, RowState
 from .._recursions.module_layers import Graph
 from .axis import Maps
@@ -88,11 +89,18 @@ class Chain:
         after, terms = self.layers.rows(RowState(std), hyperparameters)
         return ChainTerms(std.reciprocal(), terms, after.std)
 
-    def pairs(self, state: Covariances, untied: Tensor | None, left: ChainTerms, right: ChainTerms) -> Covariances:
+    def pairs(
+        self,
+        state: Covariances,
+        untied: Tensor | None,
+        left: ChainTerms,
+        right: ChainTerms,
+        plain: PlainRunner | None = None,
+    ) -> Covariances:
         """Like a stage, this must not branch on tensor values."""
         inverse, scale = left.inverse_std * right.inverse_std, left.std * right.std
         tangent = None if state.tangent is None else state.tangent * inverse
-        before = PairState(1 - state.covariance * inverse, tangent=tangent, untied=untied)
+        before = PairState(1 - state.covariance * inverse, tangent=tangent, untied=untied, plain=plain)
         after = self.layers.pairs(before, left.layers, right.layers)
         return Covariances((1 - after.versine) * scale, None if after.tangent is None else after.tangent * scale)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._autograd import full_precision, recomputed
 from .._memory import require_memory
+from .._numerics.plain import PlainRunner
 from .._numerics.records import map_tensors
 from .._numerics.stages import Runner
 from .._recursions.layer import Hyperparameters, check_accuracy
@@ -49,10 +50,17 @@ class SpatialRecursion:
     #: Whether a rounding error in a correlation near ±1 can grow.
     needs_exact_angles: bool
     progress: bool = field(compare=False)
+    #: Whether a bias comes before every activation.
+    biased: bool = False
 
     equilibrium = None
     # The blocks have many shapes, and each would be compiled by itself.
     compile_effort = math.inf
+
+    @cached_property
+    def has_positions(self) -> bool:
+        """A network with none is here because several of its layers read the inputs."""
+        return any(node.grid != (1, 1) for node in self.nodes)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -88,8 +96,7 @@ class SpatialRecursion:
 
     def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> SpatialRows:
         inputs = x / hyperparameters["lengthscale"]
-        variances = Hyperparameters.of({name: each for name, each in hyperparameters.items() if name != "lengthscale"})
-        terms_of = partial(self._terms, variances)
+        terms_of = partial(self._terms, _variances(hyperparameters))
         if torch.jit.is_tracing():
             return SpatialRows(inputs.detach(), terms_of(inputs))
         numbers = inputs.shape[:-2].numel() * max(self._numbers_for_a_row, self.stored_entries, self.block_entries)
@@ -98,6 +105,11 @@ class SpatialRecursion:
             return SpatialRows(inputs.detach(), terms_of(inputs))
         parts = [recomputed(terms_of, chunk) for chunk in chunks]
         return SpatialRows(inputs.detach(), map_tensors(lambda *each: torch.cat(each, dim=-2), *parts))
+
+    def plain_rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> SpatialRows:
+        """For a :class:`PlainRunner`."""
+        inputs = x / hyperparameters["lengthscale"]
+        return SpatialRows(inputs.detach(), self._terms(_variances(hyperparameters), inputs, plain=True))
 
     def entries(self, left: Any, right: Any, run: Runner, known: Tensor | None = None) -> Tensor:
         """The ``... x n x m`` kernel values between two sets of rows. They are eager, whatever the runner."""
@@ -111,7 +123,9 @@ class SpatialRecursion:
             ]
             for terms in (left.terms, right.terms)
         )
-        result = evaluate(self.nodes, self.schedule, Sides(one, two, equal))
+        result = evaluate(
+            self.nodes, self.schedule, Sides(one, two, equal, run if isinstance(run, PlainRunner) else None)
+        )
         return (result.covariance if result.tangent is None else result.tangent)[0, 0]
 
     @cached_property
@@ -136,7 +150,7 @@ class SpatialRecursion:
                 pooled.add(number)
         return schedules
 
-    def _terms(self, hyperparameters: Hyperparameters, inputs: Tensor) -> tuple[Any, ...]:
+    def _terms(self, hyperparameters: Hyperparameters, inputs: Tensor, *, plain: bool = False) -> tuple[Any, ...]:
         terms: list[Any] = []
         variances: list[Tensor] = []
         with full_precision(inputs.device):
@@ -150,9 +164,13 @@ class SpatialRecursion:
                 else:
                     terms.append(node.rows(variances[node.sources[0]], hyperparameters))
                     variances.append(terms[-1].std.square())
+                    if plain and node.is_linear:
+                        # Near a row of zeros, second derivatives through its own tiny variance would not cancel.
+                        terms[-1] = node.rows(torch.ones_like(variances[-1]), hyperparameters)
                 if number in self._variance_schedules:
                     variances[-1] = self._pooled_variances(number, terms, inputs)
-            check_accuracy((chain.layers, terms[number].layers) for number, chain in self._chains.items())
+            if not plain:
+                check_accuracy((chain.layers, terms[number].layers) for number, chain in self._chains.items())
         return map_tensors(positions_last, tuple(terms))
 
     def _pooled_variances(self, number: int, terms: list[Any], inputs: Tensor) -> Tensor:
@@ -162,6 +180,10 @@ class SpatialRecursion:
         variances = evaluate(self.nodes, self._variance_schedules[number], Sides(own, own, equal)).covariance
         # Where a pool's members cancel, rounding may leave less than nothing.
         return variances.squeeze(-1).clamp_min(0)
+
+
+def _variances(hyperparameters: Mapping[str, Tensor]) -> Hyperparameters:
+    return Hyperparameters.of({name: each for name, each in hyperparameters.items() if name != "lengthscale"})
 
 
 AnyRecursion: TypeAlias = Recursion | SpatialRecursion

@@ -38,23 +38,31 @@ def plain_entries(
         right = left if x2 is x1 else recursion.solve_rows(x2, hyperparameters, run)[0]
         if diag:
             left, right = map_tensors(lambda term: term.unsqueeze(-2), (left, right))
-        entries = torch.broadcast_shapes(left.like.shape, right.like.mT.shape).numel()
-        needed = _NUMBERS_FOR_AN_ENTRY * entries * recursion.cost * x1.element_size()
-        require_memory(
-            needed, x1.device, f"A higher derivative of {entries} kernel values", "Take fewer rows at a time."
-        )
-
+        check_memory(recursion.cost, left.like, right.like)
         angles = _angles(recursion, left.embedding, right.embedding)
         source = None if left.source is None or right.source is None else _angles(recursion, left.source, right.source)
         state = recursion.start(angles, source)._replace(plain=run)
         values = recursion.values(state, left.terms, as_columns(right.terms), run)
-        if run.has_cusp:
-            _refuse_parting(left.embedding, right.embedding, angles)
-        if not recursion.input.biased:
-            for side in (left.embedding, right.embedding):
-                directions = side.direction[side.offset[..., 0] > 0]
-                _Unmoved.apply(_AT_ZERO, directions, torch.zeros_like(directions))
+        refuse_where_undefined(run, left.embedding, right.embedding, angles, biased=recursion.input.biased)
     return values[..., 0, 0] if diag else values
+
+
+def check_memory(cost: int, left: Tensor, right: Tensor) -> None:
+    """For the entries between these two sets of rows."""
+    entries = torch.broadcast_shapes(left[..., :1].shape, right[..., :1].mT.shape).numel()
+    needed = _NUMBERS_FOR_AN_ENTRY * entries * cost * left.element_size()
+    require_memory(needed, left.device, f"A higher derivative of {entries} kernel values", "Take fewer rows at a time.")
+
+
+def refuse_where_undefined(
+    run: PlainRunner, left: Embedding, right: Embedding, angles: Angles, *, biased: bool
+) -> None:
+    """After an evaluation, in which the runner has seen whether there is a cusp."""
+    if run.has_cusp:
+        _refuse_parting(left, right, angles)
+    for side in () if biased else (left, right):
+        directions = side.direction[side.offset[..., 0] > 0]
+        _Unmoved.apply(_AT_ZERO, directions, torch.zeros_like(directions))
 
 
 def _angles(recursion: Recursion, left: Embedding, right: Embedding) -> Angles:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._numerics.angles import Embedding
+from .._numerics.plain import with_value
 from ..activations._base import Nonlinearity
 from .layer import Hyperparameters, Layer, PairState, RowState
 from .network_layers import Dense, Input, SumTerms, add_pairs, add_rows
@@ -151,7 +152,8 @@ class HoldTies(Layer):
         if not self.by_rounding:
             return state
         versine, margin = state.versine, _ROUNDINGS_OF_A_SUM * torch.finfo(state.versine.dtype).eps
-        return state._replace(versine=versine.masked_fill(versine < margin, 0).masked_fill(versine > 2 - margin, 2))
+        held = versine.masked_fill(versine < margin, 0).masked_fill(versine > 2 - margin, 2)
+        return state._replace(versine=held if state.plain is None else with_value(versine, held))
 
 
 class Vertex(NamedTuple):

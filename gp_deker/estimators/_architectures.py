@@ -46,8 +46,10 @@ def default_architecture(shape: tuple[int, ...]) -> str:
 
 def kernel_named(name: str, shape: tuple[int, ...]) -> NetworkKernel:
     """In float32, which is twice as fast and classifies as well."""
-    # The weights are never read, and so draw nothing from the user's random numbers.
+    # The weights make no difference, and so draw nothing from the user's random numbers.
     with torch.device("meta"):
         head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(shape[0], 1, bias=False)
         module = nn.Sequential(*ARCHITECTURES[name](shape[0]), *head).to_empty(device="cpu")
+    for weights in module.parameters():
+        nn.init.zeros_(weights)
     return NNGPKernel.from_module(module, shape, weight_variance=2.0, bias_variance=0.0).float()

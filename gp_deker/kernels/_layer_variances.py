@@ -8,6 +8,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._modules.reader import Reading
+from .._modules.weights import check_are_draws
 from ._hyperparameter import Hyperparameter
 
 LayerValues: TypeAlias = float | Sequence[float] | Tensor
@@ -46,7 +47,7 @@ class Start(NamedTuple):
 @torch.no_grad()
 def starting_variances(reading: Reading, weight: LayerValues | None, bias: LayerValues | None) -> Start:
     """What is left out is estimated from the module's own weights."""
-    description, parameters = reading
+    description, parameters, _ = reading
     names = [description.nodes[place].name for place in description.weights]
     has_bias = torch.tensor([each.bias is not None for each in parameters], device="cpu")
     if weight is None:
@@ -54,7 +55,9 @@ def starting_variances(reading: Reading, weight: LayerValues | None, bias: Layer
         for name, estimate in zip(names, weight, strict=True):
             if not 0 < estimate < torch.inf:
                 raise ValueError(f"The weights of {name!r} have the variance {estimate}. Pass weight_variance=...")
+        check_are_draws(description, parameters, "weight")
     if bias is None:
+        check_are_draws(description, parameters, "bias")
         bias = [0.0 if each.bias is None else _mean_square(each.bias) for each in parameters]
     weights, biases = _checked("weight_variance", weight, names), _checked("bias_variance", bias, names)
     if biases.dim() == 0:

@@ -1,6 +1,7 @@
 """The two kernels of a user's torch module, with its hidden layers infinitely wide."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, get_args
 
 import torch
@@ -29,6 +30,9 @@ class ModuleKernel(NetworkKernel):
 
     bias_variance = BiasVariances(removable=True)
 
+    # The default serves kernels that were pickled without it.
+    _tangent_refusals: Mapping[Train, str] = MappingProxyType({})
+
     def __init__(
         self,
         module: nn.Module,
@@ -53,10 +57,7 @@ class ModuleKernel(NetworkKernel):
             )
         reading = read_module(check_module(module), check_shape("input_shape", input_shape))
         self._description, self._parameterization = reading.description, parameterization
-        self._depth, self._residual = len(reading.parameters) - 1, 0.0
-        activations = self._activations()
-        if activations and all(are_equal(each, activations[0]) for each in activations):
-            self._activation = activations[0]
+        self._depth, self._tangent_refusals = len(reading.parameters) - 1, reading.tangent_refusals
         self.evaluation, self.matrix_free, self._progress = evaluation, matrix_free, progress
         _check_columns(reading.description, ard_num_dims, active_dims)
 
@@ -87,6 +88,19 @@ class ModuleKernel(NetworkKernel):
         return self._description.input_shape
 
     @property
+    def activation(self) -> Activation:
+        """The module's nonlinearity. The attribute is absent unless it has just one kind."""
+        activations = self._activations()
+        if not (activations and all(are_equal(each, activations[0]) for each in activations)):
+            raise AttributeError("activation")
+        return activations[0]
+
+    @property
+    def residual(self) -> float:
+        """Absent, since a module's skip connections have no common weight. Printing the kernel lists them."""
+        raise AttributeError("residual")
+
+    @property
     def parameterization(self) -> Parameterization:
         return self._parameterization
 
@@ -104,6 +118,8 @@ class ModuleKernel(NetworkKernel):
         return self._description.is_homogeneous
 
     def _recursion(self) -> AnyRecursion:
+        if self._train is not None and (refusal := self._tangent_refusals.get(self._train)):
+            raise ValueError(refusal)
         limit = Limit(self._description, self.parameterization, self._biased, self._train)
         if self._train is not None and not limit.trains_anything:
             raise ValueError(

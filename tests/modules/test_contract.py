@@ -22,7 +22,7 @@ from gp_deker._engine.policy import choose_runner
 from gp_deker.activations import ReLU
 
 from ..support import GP, assert_matches, both, dense, gradients, posterior_by_cholesky
-from .support import SHAPE, Written, both_evaluations, both_kinds, both_nets, pooling_net, rows
+from .support import SHAPE, Residual, Written, both_evaluations, both_kinds, both_nets, mlp, pooling_net, rows
 
 
 def some_biases():
@@ -186,7 +186,7 @@ def test_rows_of_another_length_are_shown_the_reshape(net, shape):
 def test_a_state_that_cannot_fit_is_refused_before_any_work(monkeypatch):
     monkeypatch.setattr(_memory, "free_bytes", lambda device: 2**30)
     with pytest.raises(MemoryError, match=r"state of one pair of rows needs .* GB.*stride"):
-        NNGPKernel.from_module(pooling_net(), (2, 224, 224))
+        NNGPKernel.from_module(nn.Sequential(nn.Conv2d(2, 2, 1), nn.AvgPool2d(2, 1), *pooling_net()), (2, 120, 120))
     kernel = NNGPKernel.from_module(pooling_net(), (2, 16, 16))
     monkeypatch.setattr(ReLU, "_rms", None)
     with pytest.raises(MemoryError, match="40000 rows"):
@@ -291,3 +291,70 @@ def test_loops_that_cannot_be_built_leave_the_work_to_torch():
     module[1] = Written(Branching())
     with pytest.warns(RuntimeWarning, match="branches on a tensor's value"):
         assert_matches(dense(NNGPKernel.from_module(module, (2, 16, 16)), x), expected)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "message"),
+    [
+        (pooling_net, (2, 224, 224), r"'1' has 224 x 224 positions.*2\.5e\+09 pairs.*stride"),
+        (lambda: nn.Sequential(nn.Conv1d(1, 2, 1), nn.ReLU(), *pooled_sequence()), (1, 200_000), "pools 200,000"),
+        (lambda: nn.Sequential(*(nn.Linear(1, 1) for _ in range(2001))), 1, r"2,001 layers.*at most 2,000.*depth="),
+    ],
+)
+def test_sizes_past_the_limits_are_refused(build, shape, message):
+    with pytest.raises(ValueError, match=message):
+        NNGPKernel.from_module(build(), shape)
+
+
+def pooled_sequence():
+    return nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(2, 1)
+
+
+def test_large_images_pass_with_a_stride_or_with_small_pools():
+    strided = nn.Sequential(nn.Conv2d(2, 2, 7, stride=4), *pooling_net())
+    flattened = nn.Sequential(*pooling_net()[:3], nn.Flatten(), nn.Linear(3 * 112 * 112, 1))
+    assert all(NNGPKernel.from_module(each, (2, 224, 224)).input_shape[-1] == 224 for each in (strided, flattened))
+
+
+def test_an_attribute_of_a_plain_kernel_is_true_or_absent():
+    mixed = nn.Linear(2, 3), Residual(nn.ReLU(), nn.Linear(3, 3)), nn.Tanh(), nn.Linear(3, 1)
+    kernel = NNGPKernel.from_module(nn.Sequential(*mixed), 2)
+    assert not hasattr(kernel, "residual")
+    assert not hasattr(kernel, "activation")
+    assert NNGPKernel.from_module(mlp(), SHAPE).activation == ReLU()
+
+
+def injected(activation, bias=True):
+    def forward(x, first, second, again, third, once_more, out):
+        h = activation(second(activation(first(x))) + again(x))
+        return out(activation(third(h) + once_more(x)))
+
+    hidden = [each for _ in range(2) for each in (nn.Linear(4, 4, bias), nn.Linear(3, 4, bias=False))]
+    return Written(forward, nn.Linear(3, 4, bias), *hidden, nn.Linear(4, 1, bias))
+
+
+@pytest.mark.parametrize("point", [[0.3, -1.0, 0.5], [0.0, 0.0, 0.0], [1.0, 2.0, 3.0]], ids=["any", "zero", "tied"])
+@pytest.mark.parametrize(
+    ("kind", "activation"), [(NNGPKernel, torch.relu), (NTKernel, torch.erf), (NTKernel, torch.sin)]
+)
+def test_hessians_where_each_layer_reads_the_inputs(kind, activation, point):
+    """The same network is a plain kernel with an input_variance, but for its last layer."""
+    variances = {"weight_variance": [1.3, 1.3, 0.4, 1.3, 0.4, 1.3, 0.4], "bias_variance": [0.2, 0.2, 0, 0.2, 0, 0.2, 0]}
+    module = injected(activation)
+    whole = Written(lambda x, net, last: net(x) + last(x), module, nn.Linear(3, 1, bias=False))
+    ours = kind.from_module(whole, 3, parameterization="ntk", **variances)
+    plain = kind(3, activation, weight_variance=1.3, bias_variance=0.2, input_variance=0.4)
+    x, z = torch.cat([torch.randn(4, 3), torch.tensor([[1.0, 2.0, 3.0]])]), torch.tensor([point])
+    for of in (lambda k: lambda z: dense(k, z, x).sum(), lambda k: lambda z: k(z, diag=True).sum()):
+        expected = torch.autograd.functional.hessian(of(plain), z)
+        assert_matches(torch.autograd.functional.hessian(of(ours), z), expected, 1e-7)
+        assert_matches(torch.func.hessian(of(ours))(z), expected, 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("bias", "point", "message"), [(True, 1.0, "cusp"), (False, 2.0, "cusp"), (False, 0.0, "zeros")]
+)
+def test_those_hessians_raise_where_they_do_not_exist(bias, point, message):
+    kernel, x = NTKernel.from_module(injected(torch.relu, bias), 3), torch.ones(1, 3)
+    with pytest.raises(RuntimeError, match=message):
+        torch.autograd.functional.hessian(lambda z: dense(kernel, z, x).sum(), point * x)

@@ -116,8 +116,6 @@ SAME = {
 
 @pytest.mark.parametrize("name", SAME)
 def test_spellings_of_one_network_give_one_kernel(name):
-    if name == "pool by size" and torch.__version__ < "2.13":
-        pytest.skip("an older torch.fx cannot trace a pooling whose size comes from its input")
     x = rows(3) / 2
     one, two = (NTKernel.from_module(copy.deepcopy(each).double(), SHAPE, **VARIANCES) for each in SAME[name])
     assert_matches(dense(one, x), dense(two, x))
