@@ -70,15 +70,6 @@ def has_memory(tensor: Tensor) -> bool:
         return False
 
 
-def is_autocast(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-
-
-def full_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Turn autocast off in this thread. A covariance with 16-bit rounding is not positive semi-definite."""
-    return torch.autocast(device.type, enabled=False) if is_autocast(device) else contextlib.nullcontext()
-
-
 def is_forward_mode(tensor: Tensor) -> bool:
     """Whether a forward-mode derivative is being taken, in anything."""
     # Outside forward mode unpacking returns the tensor itself.

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from ._autograd import full_precision, outside_inference_mode
+from ._autograd import outside_inference_mode
 from ._checks import is_finite
 from ._memory import require_memory
 from ._module_copies import copy_for_prediction, copy_of, in_place_of, tensors_of
+from ._precision import full_precision
 
 # The Jacobian of one chunk of rows holds about this many numbers.
 _NUMBERS_IN_A_CHUNK = 2**25

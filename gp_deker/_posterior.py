@@ -11,10 +11,10 @@ from linear_operator.operators import AddedDiagLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from ._autograd import full_precision
 from ._dependencies.lazy_kernels import diagonal, evaluate
 from ._dependencies.settings import SolverOptions
 from ._engine.columns import Columns
+from ._precision import full_precision
 from ._solvers.conjugate_gradients import ConjugateGradients
 from ._solvers.lazy_covariance import chunk_size
 from ._solvers.low_rank import pivoted_cholesky

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import first_order, is_autocast, is_forward_mode, refuse_forward_mode
+from .._autograd import first_order, is_forward_mode, refuse_forward_mode
 from .._memory import require_memory
 from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER, Runner
 from .._positions.higher_order import plain_entries as plain_entries_of_graph
 from .._positions.recursion import AnyRecursion, SpatialRecursion
+from .._precision import may_round
 from .._recursions.higher_order import plain_entries
 from .generated import LoopRunner
 from .generated_inputs import packed_rows, paired_entries
@@ -74,8 +75,8 @@ def matrix(recursion: AnyRecursion, left: Any, right: Any, run: Runner) -> Tenso
     one, two = left.like, right.like
     size = batch_shape_of(one, two).numel() * one.size(-2) * two.size(-2)
     is_one_tile = not isinstance(recursion, SpatialRecursion) and size <= tile_budget(recursion.cost, one.device)
-    # One tile's graph is small enough to keep, which saves recomputing it. But autocast would reach its backward pass.
-    if is_one_tile and run is EAGER and not is_autocast(one.device):
+    # One tile's graph is small enough to keep, which saves recomputing it. But rounding would reach its backward pass.
+    if is_one_tile and run is EAGER and not may_round(one.device):
         return first_order(recursion.entries(left, right, run))
     return _tiled(recursion, list(map(PackedRows.of, [left] if left is right else [left, right])), run)
 

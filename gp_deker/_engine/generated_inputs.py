@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._autograd import full_precision, has_memory
+from .._autograd import has_memory
 from .._memory import allocate
 from .._numerics.records import flatten
 from .._numerics.stages import EAGER
+from .._precision import full_precision
 from .generated import InputProgram, Inputs, Loops
 from .packing import PackedRows
 from .recomputed import batch_shape_of, compute

@@ -19,6 +19,7 @@ from .._loops.code import NoLoopsHereError
 from .._memory import total_bytes
 from .._numerics.stages import EAGER, Runner
 from .._positions.recursion import AnyRecursion, SpatialRecursion
+from .._precision import rounds_products
 from .compiled import CompiledRunner
 from .generated import LoopRunner, Loops
 from .generated_blocks import BlockLoops, BlockRunner
@@ -114,6 +115,9 @@ def choose_runner(evaluation: Evaluation, recursion: AnyRecursion, entries: int,
     on_cpu = like.device.type == "cpu"
     # Anomaly detection is to name the operation that gave a NaN, and a loop has none.
     if evaluation == "eager" or torch.is_anomaly_enabled() or (not on_cpu and recursion.compile_effort == math.inf):
+        return EAGER
+    # torch.compile cannot see through the mode that keeps matrix products from rounding.
+    if not on_cpu and evaluation == "auto" and rounds_products(like.device):
         return EAGER
     history = _HISTORIES.fetch(
         (like.dtype, like.device), recursion, lambda: _History(recursion, like.dtype, like.device)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._autograd import full_precision
 from .._memory import allocate
 from .._numerics.stages import Runner
 from .._positions.recursion import AnyRecursion
+from .._precision import full_precision
 from .packing import Packing
 
 # On a CPU a tile's temporaries should stay in cache, and all its layers, kept for backward, in about 100 MB.
@@ -132,12 +132,13 @@ class Tiling:
         """The tiles' part of the matrix times ``batch x columns x t`` vectors."""
         batch, rows, _ = self.shape
         result = vectors.new_zeros(batch, rows, vectors.size(-1))
-        for tile in self:
-            values = self.values(tile, terms)
-            result[tile.batch, tile.rows].baddbmm_(values, vectors[tile.batch, tile.columns])
-            if tile.mirrored:
-                mirrored = values[..., -tile.mirrored :].mT
-                result[tile.batch, tile.mirror.rows].baddbmm_(mirrored, vectors[tile.batch, tile.rows])
+        with full_precision(vectors.device):
+            for tile in self:
+                values = self.values(tile, terms)
+                result[tile.batch, tile.rows].baddbmm_(values, vectors[tile.batch, tile.columns])
+                if tile.mirrored:
+                    mirrored = values[..., -tile.mirrored :].mT
+                    result[tile.batch, tile.mirror.rows].baddbmm_(mirrored, vectors[tile.batch, tile.rows])
         return result
 
     def values(self, tile: Tile, terms: Sequence[Tensor]) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from gpytorch.models import ExactGP
 from sklearn.exceptions import ConvergenceWarning
 
-from .._autograd import full_precision
 from .._checks import check_count
 from .._engine.policy import choosing_by_size
 from .._models import check_model
+from .._precision import full_precision
 from .._progress import allowing_bars
 from .diagnostics import calls_everything_noise, warn_if_inducing_points_round
 from .likelihood import evidence

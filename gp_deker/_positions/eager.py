@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._autograd import recomputed
@@ -90,18 +92,29 @@ def _apply(node: Node, number: int, states: dict[int, Covariances], sides: Sides
 
 def _move(routes: list[Route], values: Tensor) -> Tensor:
     for dim, route in enumerate(routes):
-        target, source, weight = (torch.from_numpy(each) for each in route.links)
-        weight = weight.to(values).view(-1, *[1] * (values.dim() - dim - 1))
-        taken = values.index_select(dim, source.to(values.device)) * weight
+        target, source, weight = (_on_device(each, values.device) for each in route.links)
+        weight = weight.to(values.dtype).view(-1, *[1] * (values.dim() - dim - 1))
+        taken = values.index_select(dim, source) * weight
         zeros = values.new_zeros(*values.shape[:dim], len(route.targets), *values.shape[dim + 1 :])
-        values = zeros.index_add_(dim, target.to(values.device), taken)
+        values = zeros.index_add_(dim, target, taken)
     return values
 
 
 def _index(lines: list[Indices], like: Tensor) -> tuple[Tensor, Tensor]:
     """Picks these rows and columns of an array."""
-    down, across = (torch.from_numpy(each).to(like.device) for each in lines)
+    down, across = (_on_device(each, like.device) for each in lines)
     return down.unsqueeze(-1), across
+
+
+def _on_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Every tile has the same few small arrays, and sending one to a GPU makes that wait."""
+    return _sent(array.tobytes(), array.dtype, device) if device.type == "cuda" else torch.from_numpy(array).to(device)
+
+
+@lru_cache(maxsize=4096)
+@torch.inference_mode(False)
+def _sent(numbers: bytes, dtype: np.dtype[Any], device: torch.device) -> Tensor:
+    return torch.tensor(np.frombuffer(numbers, dtype), device=device)
 
 
 def _take(record: Any, places: tuple[Tensor, Tensor]) -> Any:

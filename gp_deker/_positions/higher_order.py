@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from .._autograd import full_precision
 from .._numerics.angles import embed, exact_angles
 from .._numerics.plain import PlainRunner
 from .._numerics.records import detached, map_tensors
+from .._precision import full_precision
 from .._recursions.higher_order import check_memory, refuse_where_undefined
 from .nodes import Pixels
 from .recursion import SpatialRecursion

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._autograd import full_precision, recomputed
+from .._autograd import recomputed
 from .._memory import require_memory
 from .._numerics.plain import PlainRunner
 from .._numerics.records import map_tensors
 from .._numerics.stages import Runner
+from .._precision import full_precision
 from .._recursions.layer import Hyperparameters, check_accuracy
 from .._recursions.recursion import Recursion, Rows
 from .axis import SMALLER_STATE

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import full_precision
 from .._memory import require_memory
 from .._numerics.angles import Angles, Embedding, gather_pairs, rough_angles
 from .._numerics.plain import PlainRunner, with_value
 from .._numerics.records import detached, map_tensors
+from .._precision import full_precision
 from .layer import as_columns
 from .recursion import Recursion
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._autograd import full_precision
 from .._numerics.angles import Angles, Embedding, exact_angles, gather_pairs, rough_angles
 from .._numerics.fixed_point import Solution
 from .._numerics.pair import safe_sqrt
 from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER, Runner, Step
+from .._precision import full_precision
 from .equilibrium import Equilibrium
 from .layer import Hyperparameters, Layer, PairState, RowState, as_columns, check_accuracy
 from .ties import LayerStage, is_chaotic, start_state

@@ -12,12 +12,12 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from .._autograd import full_precision
 from .._checks import check_float64, rounding_remedy
 from .._dependencies.settings import SolverOptions
 from .._engine.columns import Columns
 from .._engine.matrix_free import is_matrix_free
 from .._memory import total_bytes
+from .._precision import full_precision
 from .._warnings import warn_numerical
 from .low_rank import pivoted_cholesky
 

@@ -13,12 +13,12 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 from torch import Tensor
 from typing_extensions import Self
 
-from .._autograd import full_precision
 from .._checks import check_count
 from .._component import list_choices
 from .._dependencies.lazy_kernels import diagonal, evaluate, lazy_matrix
 from .._engine.policy import choosing_by_size
 from .._memory import require_memory
+from .._precision import full_precision
 from .._progress import allowing_bars
 from ..kernels import NTKernel
 from ._architectures import ARCHITECTURES, default_architecture, kernel_named

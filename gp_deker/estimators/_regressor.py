@@ -13,11 +13,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, check_random_state
 from typing_extensions import Self
 
-from .._autograd import full_precision
 from .._checks import check_count, check_number, check_quantiles, deviations_of_interval
 from .._engine.policy import choosing_by_size
 from .._memory import require_memory
 from .._posterior import Spread
+from .._precision import full_precision
 from .._progress import allowing_bars
 from ._base import SavedEstimator, check_device, forget_fit, keeping_earlier_fit
 from ._encoding import Encoding

@@ -12,7 +12,7 @@ from linear_operator import LinearOperator
 from linear_operator.utils.errors import NanError
 from torch import Tensor
 
-from .._autograd import full_precision, refuse_forward_mode
+from .._autograd import refuse_forward_mode
 from .._checks import is_finite
 from .._component import list_choices
 from .._engine import dense
@@ -23,6 +23,7 @@ from .._memory import require_memory
 from .._numerics.sphere import lift_to_sphere
 from .._numerics.stages import EAGER
 from .._positions.recursion import AnyRecursion
+from .._precision import full_precision
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point
 from .._recursions.recursion import Recursion
 from ._deferred_error import DeferredError

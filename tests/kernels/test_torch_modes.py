@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.autograd.functional import jacobian
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from gp_deker import DEKERKernel, GradientFlow, NNGPKernel, NTKernel
+from gp_deker import DEKERKernel, EmpiricalNTKernel, GradientFlow, NNGPKernel, NTKernel
 
+from ..modules.support import SHAPE, mlp, pooling_net
 from ..support import GP, SOFTPLUS, assert_matches, dense, gradients, main_kernels, regression, use_small_tiles
 
 
@@ -48,6 +50,48 @@ def test_autocast_changes_nothing(build, way, monkeypatch):
     for ours, expected in zip(actual, compute(), strict=True):
         assert ours.dtype == torch.float32
         assert_matches(ours, expected.detach(), 1e-5)
+
+
+class RoundedProducts(TorchDispatchMode):
+    """What hardware with TF32 or bfloat16 does to float32 matrix products, once torch allows it."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if "mm" in operator.overloadpacket.__name__ and args[0].dtype == torch.float32:
+            args = (*args[:-2], *(each.bfloat16().float() for each in args[-2:]))
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        NTKernel,
+        DEKERKernel,
+        lambda: NNGPKernel(1, SOFTPLUS),
+        lambda: NNGPKernel(matrix_free=True),
+        lambda: NTKernel.from_module(pooling_net(), SHAPE),
+        lambda: EmpiricalNTKernel(mlp()),
+    ],
+)
+@pytest.mark.usefixtures("float32")
+def test_a_lower_precision_of_matrix_products_changes_nothing(build):
+    kernel, x, vectors = build(), torch.randn(40, 32), torch.randn(40, 2)
+
+    def compute():
+        matrix = kernel.forward(x, x + 1)
+        values = matrix if isinstance(matrix, torch.Tensor) else matrix @ vectors
+        return values, *(gradients(values, list(kernel.parameters())) if values.requires_grad else ())
+
+    expected = compute()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with RoundedProducts():
+            assert not torch.allclose(x @ x.T, x.double().matmul(x.T.double()).float(), atol=1e-3)
+            actual = compute()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert_matches(actual[0], expected[0].detach(), 1e-5)
+    for ours, exact in zip(actual[1:], expected[1:], strict=True):
+        assert_matches(ours, exact, 0.01)
 
 
 @pytest.mark.parametrize("matrix_free", [False, True])

@@ -1,4 +1,4 @@
-"""The iterative solvers and the regressor on a GPU, against the CPU."""
+"""The iterative solvers, modules and the regressor on a GPU, against the CPU."""
 
 import copy
 import math
@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from gp_deker import GradientFlow, NNGPKernel, fit
+from gp_deker import EmpiricalNTKernel, GradientFlow, NNGPKernel, NTKernel, fit
 from gp_deker.estimators import InfiniteWidthRegressor
 
-from ..support import GP, assert_matches, gradients
+from ..modules.support import SHAPE, Written, pooling_net
+from ..support import GP, assert_matches, dense, gradients
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -45,3 +46,28 @@ def test_regressor(route):
         for device in ("cuda", "cpu")
     )
     np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-3)
+
+
+def recurrent():
+    return Written(lambda x, lstm: lstm(x.flatten(2))[0][:, -1], torch.nn.LSTM(16, 2, batch_first=True))
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+@pytest.mark.parametrize(
+    ("build", "tolerance"),
+    [
+        (lambda: NTKernel(), 1e-5),
+        (lambda: NTKernel.from_module(pooling_net(), SHAPE), 1e-4),
+        # cuDNN has a setting of its own for TF32, which is on by default.
+        (lambda: EmpiricalNTKernel(recurrent(), SHAPE), 1e-2),
+    ],
+)
+@pytest.mark.usefixtures("float32")
+def test_kernels_in_float32(build, tolerance, precision):
+    kernel, x = build(), torch.randn(64, 32)
+    expected = dense(kernel, x.double()).detach()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        assert_matches(dense(kernel.cuda(), x.cuda()).cpu(), expected, tolerance)
+    finally:
+        torch.set_float32_matmul_precision("highest")
