@@ -56,10 +56,10 @@ def spellings(names: Iterable[str]) -> dict[Hashable, list[str]]:
 
 
 def name_of(cell: Any) -> str:
-    """Spaces at the ends and the encoding of accents do not count. Nor does 2.0 for 2, which a missing cell causes."""
+    """Spaces at the ends do not count, nor how spaces and accents are encoded, nor the 2.0 that a gap makes of 2."""
     if isinstance(cell, float | np.floating) and cell.is_integer():
         return str(int(cell))
-    return unicodedata.normalize("NFC", str(cell).strip())
+    return unicodedata.normalize("NFC", str(cell).strip().replace("\N{NO-BREAK SPACE}", " "))
 
 
 def _sense(name: str) -> Hashable:
@@ -68,7 +68,8 @@ def _sense(name: str) -> Hashable:
         return ""
     kind, value = read_text(name)
     if math.isnan(value):
-        return " ".join(name.casefold().split())
+        # Case, full-width letters and a full stop at the end are ways of typing, unless training told them apart.
+        return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".") or name
     if name.isdecimal():
         # A float would round a long code.
         return kind, int(name)

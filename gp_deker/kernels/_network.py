@@ -98,7 +98,7 @@ class NetworkKernel(RecursiveKernel):
         """The kernel of a torch module whose hidden layers are infinitely wide. It keeps no reference to the module.
 
         :param module: Made of ``Linear``, ``Conv1d``, ``Conv2d``, average pooling, ``LayerNorm``, elementwise
-            activations, reshapes and sums of branches. ``torch.fx`` must be able to trace it.
+            activations, reshapes and sums of branches. Anything else is refused by name.
         :param input_shape: Of one input, without the batch dimension. A row is one input, flattened.
         :param weight_variance: The start of ``fan_in`` times the weights' variance. One number is one parameter for
             all layers, and a list has one for each ``Linear`` and convolution, in the order in which they run. By

@@ -39,6 +39,11 @@ class _OnKernel:
         x2 = x1 if self.columns is None else torch.randn(self.columns, 20, generator=generator)
         return NTKernel(1, matrix_free=True).forward(x1, x2).detach()
 
+    def test_root_decomposition(self, cholesky=False):
+        # The test case expects Lanczos, which importing the package turns off.
+        with gpytorch.settings.fast_computations(covar_root_decomposition=True):
+            super().test_root_decomposition(cholesky)
+
     def evaluate_linear_op(self, linear_op):
         """The recursion on all entries at once, under plain autograd."""
         left, right = map(linear_op._plan.layout.fill, (linear_op._left, linear_op._right))
@@ -139,6 +144,7 @@ def test_gpytorchs_own_likelihood_stores_no_matrix(monkeypatch):
         settings.fast_computations(True, True, True),
         settings.max_cholesky_size(0),
         settings.min_preconditioning_size(0),
+        settings.max_preconditioner_size(15),
         settings.max_lanczos_quadrature_iterations(5),
         LargestTensor() as largest,
     ):

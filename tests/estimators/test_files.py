@@ -59,7 +59,11 @@ def test_a_part_of_the_levels_in_another_type_is_the_same_levels(levels, trainin
 
 @pytest.mark.parametrize(
     ("levels", "typed"),
-    [(["Ely", "Rye", "Bath"], ["ely", "RYE"]), (["New York", "Straße", "x"], ["new  york", "STRASSE"])],
+    [
+        (["Ely", "Rye", "Bath"], ["ely", "RYE"]),
+        (["New York", "Straße", "x"], ["new  york", "STRASSE"]),
+        (["Ely", "St Ives", "x"], ["Ely.", "\uff33t\xa0Ives"]),
+    ],
 )
 def test_another_case_is_the_same_level(levels, typed):
     regressor = fitted_on(pd.DataFrame({"town": levels * 20}))

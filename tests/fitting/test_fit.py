@@ -171,7 +171,10 @@ def test_botorchs_own_fit_and_acquisition(kind):
     x = torch.rand(15, 2)
     y = -(x - 0.6).square().sum(-1, keepdim=True)
     model = SingleTaskGP(x, y, covar_module=ScaleKernel(kind(ard_num_dims=2)))
-    fit_gpytorch_mll(gpytorch.ExactMarginalLogLikelihood(model.likelihood, model))
+    with warnings.catch_warnings():
+        # Without noise in the targets, the line search tries kernels so large that rounding exceeds the least noise.
+        warnings.filterwarnings("ignore", "A not p.d., added jitter")
+        fit_gpytorch_mll(gpytorch.ExactMarginalLogLikelihood(model.likelihood, model))
     acquisition, bounds = LogExpectedImprovement(model, y.max()), torch.tensor([[0.0, 0], [1, 1]])
     # An older BoTorch would maximise the restarts' sum, and lose the best of them on the way.
     _, value = optimize_acqf(acquisition, bounds, q=1, num_restarts=4, raw_samples=64, options={"batch_limit": 1})

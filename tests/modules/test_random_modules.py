@@ -104,6 +104,8 @@ def is_read_rightly(seed):
     return True
 
 
+# A kink between two factors goes through the series, whose error is below the sampling error here.
+@pytest.mark.filterwarnings("ignore:Elementwise.*is accurate only to about")
 @pytest.mark.parametrize("first", [0, 20])
 def test_each_is_refused_or_agrees_with_wide_networks(first):
     assert sum(map(is_read_rightly, range(first, first + 20))) >= 5
