@@ -7,6 +7,7 @@
 import copy
 import dis
 import operator
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import lru_cache, partial, update_wrapper
 from types import CellType, CodeType, FunctionType, MethodType
@@ -71,7 +72,9 @@ class _Copier:
         if value is None or isinstance(value, str | int | float | type):
             return value
         if id(value) not in self._copies:
-            self._remember(value, self._new(value))
+            # Every module has a dozen empty tables of hooks, which would take most of the time.
+            is_empty = type(value) in (dict, OrderedDict, set) and not value
+            self._remember(value, type(value)() if is_empty else self._new(value))
         return self._copies[id(value)]
 
     def _remember(self, value: Any, result: Any) -> Any:

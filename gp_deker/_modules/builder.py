@@ -123,6 +123,8 @@ class Builder:
         return Description(self._input_shape, self._channel_axis(min(kept)), tuple(nodes)), list(kept)
 
     def _apply(self, node: int, expression: Expression) -> int:
+        if expression.is_boolean():
+            raise NoLimitError(f"has the step function {expression} as an activation. Use a steep sigmoid.")
         before, function, after = expression.factored()
         if not (before and after):
             raise NoLimitError("multiplies by zero. Leave that branch out.")

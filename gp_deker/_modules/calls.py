@@ -22,7 +22,7 @@ _REARRANGES = re.compile(
     r"|contiguous|clone|getitem|narrow|select|flip|roll|pad|getattr"
 )
 _SHAPE_QUERIES = "size", "dim", "numel"
-_CASTS = "to", "cpu", "cuda", "float", "double", "type", "type_as"
+_CASTS = "to", "cpu", "cuda", "half", "bfloat16", "float", "double", "type", "type_as"
 _INTEGER_TYPES = re.compile(r"(Long|Int|Short|Char|Byte|Bool)Tensor")
 _POOLS = re.compile(r"(adaptive_)?avg_pool([12])d")
 _SIGNS_OF_SUMS = {"add": 1, "sub": -1, "subtract": -1}
@@ -59,7 +59,7 @@ class Call(NamedTuple):
             operator.and_,
             operator.or_,
         )
-        return bool(self.is_augmented or has_suffix or self.kwargs.get("inplace") or "out" in self.kwargs)
+        return bool(self.is_augmented or has_suffix or self.kwargs.get("inplace") or self.kwargs.get("out") is not None)
 
     @property
     def tells_shape(self) -> bool:
@@ -109,7 +109,7 @@ class Call(NamedTuple):
         first = values[0]
         if name == "detach" or (name == "getattr" and self.args[1] == "data"):
             raise NoLimitError("stops the gradient, which the tangent kernel cannot follow. Freeze parameters instead.")
-        if "out" in self.kwargs:
+        if self.kwargs.get("out") is not None:
             raise NoLimitError(f"uses {name} with out=. Use the form that returns a new tensor.")
         if self.is_neutral:
             return first

@@ -42,14 +42,11 @@ class Expression:
         return as_activation(self)
 
     def is_elementwise(self) -> bool:
-        z = _probe()
-        try:
-            whole, part = self(z), self(z[3::2])
-        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
-            return False
-        if not (isinstance(whole, Tensor) and whole.shape == z.shape and part.shape == z[3::2].shape):
-            return False
-        return torch.allclose(whole[3::2], part, equal_nan=True)
+        # Beside huge numbers, a softmax of the others would be 0 whichever of them are there.
+        return all(map(self._acts_alone_on, (_probe(), _probe().sin())))
+
+    def is_boolean(self) -> bool:
+        return self(_probe()).dtype == torch.bool
 
     def slope(self) -> float | None:
         """c, if the function is ``c·z``."""
@@ -70,6 +67,15 @@ class Expression:
             if (slope := inner.slope()) is not None:
                 return Factored(slope, outer, 1.0)
         return Factored(1.0, self, 1.0)
+
+    def _acts_alone_on(self, z: Tensor) -> bool:
+        try:
+            whole, part = self(z), self(z[3::2])
+        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
+            return False
+        if not (isinstance(whole, Tensor) and whole.shape == z.shape and part.shape == z[3::2].shape):
+            return False
+        return torch.allclose(whole[3::2], part, equal_nan=True)
 
     def _on(self, value_of: Callable[["Expression"], Tensor]) -> Tensor:
         filled = self._mapped(value_of)

@@ -150,10 +150,8 @@ class _Reader:
         # The value and the tensor must agree on whether they are views, or a later change in place would part them.
         is_view = tensor.untyped_storage().data_ptr() == first.tensor.untyped_storage().data_ptr()
         if not (is_view and meaning.content is first.meaning.content):
-            meaning, tensor = (
-                Value(Content(**vars(meaning.content)), meaning.numbers),
-                tensor.clone() if is_view else tensor,
-            )
+            meaning = Value(Content(**vars(meaning.content)), meaning.numbers)
+            tensor = tensor.clone() if is_view else tensor
         return StandIn(self._read, meaning, tensor)
 
     def _misfit(self, error: Exception) -> ValueError:

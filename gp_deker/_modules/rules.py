@@ -168,6 +168,8 @@ class Rules(Builder):
             if id(parameter) in self._used:
                 raise NoLimitError("shares its weights with an earlier call. Give each call a layer of its own.")
             self._used.add(id(parameter))
+        if weight.dim() < 2 or (bias is not None and bias.shape != weight.shape[:1]):
+            raise NoLimitError("has weights or a bias that its units share. Give each unit its own, as nn.Linear does.")
         return Parameters(weight, bias)
 
     def _add_weights(self, node: int, maps: Maps, parameters: Parameters) -> int:

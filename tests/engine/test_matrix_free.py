@@ -39,11 +39,6 @@ class _OnKernel:
         x2 = x1 if self.columns is None else torch.randn(self.columns, 20, generator=generator)
         return NTKernel(1, matrix_free=True).forward(x1, x2).detach()
 
-    def test_root_decomposition(self, cholesky=False):
-        # The test case expects Lanczos, which importing the package turns off.
-        with gpytorch.settings.fast_computations(covar_root_decomposition=True):
-            super().test_root_decomposition(cholesky)
-
     def evaluate_linear_op(self, linear_op):
         """The recursion on all entries at once, under plain autograd."""
         left, right = map(linear_op._plan.layout.fill, (linear_op._left, linear_op._right))
@@ -53,6 +48,11 @@ class _OnKernel:
 @pytest.mark.filterwarnings("ignore::linear_operator.utils.warnings.NumericalWarning")
 class TestSquare(_OnKernel, LinearOperatorTestCase, unittest.TestCase):
     should_test_sample = True
+
+    def test_root_decomposition(self, **options):
+        # The test case expects Lanczos, which importing the package turns off.
+        with gpytorch.settings.fast_computations(covar_root_decomposition=True):
+            super().test_root_decomposition(**options)
 
 
 class TestSquareBatch(TestSquare):

@@ -113,6 +113,7 @@ SAME = {
     "a test of the rank": (partial(net, lambda h, a: plain(h if h.dim() == 2 else h.flatten(1), a)), plain),
     "cast weights": (partial(net, lambda h, a: F.linear(h.relu(), a.weight.float(), a.bias.to(h)).relu()), plain),
     "an index on a device": (partial(net, lambda h, a: plain(h, a)[:, torch.tensor([2, 0, 1]).to(h.device)]), plain),
+    "half precision": (partial(net, lambda h, a: plain(h.half().float(), a)), plain),
     "a closure": (through_a_closure, plain),
     "a lock": (partial(changed, lambda a, b, c: setattr(a, "lock", threading.Lock())), plain),
     "one vector of parameters": (
@@ -163,6 +164,12 @@ REFUSED = {
     "a cast by keyword": (partial(net, lambda h, a: a(h.to(dtype=torch.int64).to(h.dtype))), "casts to whole numbers"),
     "a cast by name": (partial(net, lambda h, a: a(h.type("torch.LongTensor").double())), "casts to whole numbers"),
     "a cast by method": (partial(net, lambda h, a: a(h.long().double())), "casts to whole numbers"),
+    "a softmax by method": (partial(net, lambda h, a: a(h.softmax(-1))), r"softmax.*logits"),
+    "a step": (partial(net, lambda h, a: a((h > 0).float())), r"step function gt\(z, 0\)"),
+    "one bias for all units": (
+        partial(changed, lambda a, b, c: setattr(b, "bias", nn.Parameter(torch.randn(1)))),
+        r"'layers.1'.*its units share",
+    ),
     "a number from the rows": (partial(net, lambda h, a: plain(h / h.max().item(), a)), "max"),
     "one storage": (
         partial(changed, lambda a, b, c: setattr(c.weight, "data", b.weight.data[:1])),
