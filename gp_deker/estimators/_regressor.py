@@ -25,7 +25,7 @@ from ._ensemble import Gaussian
 from ._fitter import Fitter
 from ._kernels import KernelLike, build_kernels, go_by_position
 from ._repeats import Measurements, MergedRows
-from ._routes import Route, check_matrix_free, check_subset, choose_route
+from ._routes import Route, check_large_table, check_matrix_free, check_subset, choose_route
 from ._standardizer import Standardizer, varies
 from ._table import Array, Column, read_amounts, read_numbers, read_table, split_targets
 from ._training import train
@@ -261,6 +261,7 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
     def _fit(self, columns: list[Column], y: Array, weights: Array, known: Array) -> None:
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
         inducing, device = check_count("num_inducing", self.num_inducing), check_device(self.device)
+        check_large_table(self.route, self.kernel, columns, inducing, device)
         self._encoding = Encoding.of(columns, by_position=go_by_position(self.kernel, len(columns)))
         measured, sources = Measurements(self._encoding(columns), y, weights, known).distinct(), self._encoding.sources
         random, row_count = check_random_state(self.random_state), len(MergedRows.of(measured).x)

@@ -1,8 +1,9 @@
 """Which way to predict for a number of rows, and whether it fits in memory."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 
@@ -13,6 +14,8 @@ from .._engine.matrix_free import is_matrix_free
 from .._memory import require_memory, total_bytes
 from .._solvers.conjugate_gradients import preconditioner_rank
 from ..kernels._base import own_kernels
+from ._kernels import build_kernels
+from ._table import Column, least_distinct_rows
 
 Route = Literal["auto", "exact", "matrix_free", "sparse"]
 
@@ -42,6 +45,12 @@ def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: i
     remedy = {"exact": f"Use {_SPARSE}.", "sparse": "Lower num_inducing.", "matrix_free": "Use route='sparse'."}[route]
     require_memory(8 * numbers[route], device, f"route={route!r} with {rows} rows and {count} kernel(s)", remedy)
     return route
+
+
+def check_large_table(route: Route, kernel: Any, columns: list[Column], inducing: int, device: torch.device) -> None:
+    """Encoding a million rows and merging the equal ones takes many seconds, which a refusal need not wait for."""
+    if (rows := least_distinct_rows(columns)) > _MAX_EXACT_ROWS_ON_A_CPU:
+        choose_route(route, build_kernels(kernel, rows, np.arange(len(columns))), rows, inducing, device)
 
 
 def check_subset(kernels: Sequence[Kernel], rows: int, device: torch.device) -> None:

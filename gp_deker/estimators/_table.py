@@ -121,8 +121,18 @@ def _mask(values: Any) -> Any:
 def is_missing(cells: NDArray[Any]) -> NDArray[np.bool_]:
     if cells.dtype != object:
         return cells != cells
+    return np.array([cell == "<NA>" if isinstance(cell, str) else _is_gap(cell) for cell in cells], dtype=bool)
+
+
+def _is_gap(cell: Any) -> bool:
     # pandas' own missing value has no truth value, so it is known by its name.
-    return np.array([cell is None or str(cell) == "<NA>" or np.any(cell != cell) for cell in cells], dtype=bool)
+    return cell is None or str(cell) == "<NA>" or bool(np.any(cell != cell))
+
+
+def least_distinct_rows(columns: list[Column]) -> int:
+    """A quick lower bound, from the column of numbers whose first cells differ most."""
+    numbers = [each.cells for each in columns if each.cells.dtype.kind in "fiu"]
+    return len(np.unique(max(numbers, key=lambda cells: len(np.unique(cells[:1000])), default=[])))
 
 
 def _check_places(estimator: BaseEstimator, names: list[Hashable], *, reset: bool) -> None:

@@ -216,3 +216,9 @@ def test_a_pickle_holds_no_square_matrix():
     regressor = quick().fit(x, y)
     regressor.predict(x[:2], return_std=True)
     assert len(pickle.dumps(regressor)) < 8 * len(x) ** 2
+
+
+def test_a_table_that_is_far_too_long_is_refused_before_it_is_encoded(monkeypatch):
+    monkeypatch.setattr("gp_deker.estimators._encoding.Encoding.of", None)
+    with pytest.raises(MemoryError, match="route='exact' with 400000 rows"):
+        quick(route="exact").fit(*table(400_000, 2))
