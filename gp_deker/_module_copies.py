@@ -107,8 +107,9 @@ class _Copier:
             result = self._remember(value, value if hasattr(type(value), "__del__") else copy.copy(value))
         except Exception:
             return value
-        if result is value:
-            return value
+        # A class's own way of copying may leave both with one table of attributes.
+        if result is value or getattr(result, "__dict__", None) is getattr(value, "__dict__", ()):
+            return self._remember(value, value)
         if isinstance(value, dict | list):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 # Some containers cannot be written to, and most of those hold only numbers and text.

@@ -67,6 +67,9 @@ class Probe:
         """A copy in float64 on the CPU. All such copies share their parameters."""
         return copy_for_prediction(self._module, self._converted)
 
+    def holds(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._originals
+
     def original(self, parameter: Any) -> Any:
         return self._originals.get(id(parameter), parameter)
 

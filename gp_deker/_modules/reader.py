@@ -104,6 +104,8 @@ class _Reader:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def _read(self, call: Call) -> Any:
+        if not all(map(self._probe.holds, call.operands(nn.Parameter))):
+            raise NoLimitError("uses a parameter that the module does not hold. Make its layer an attribute.")
         operands = call.operands(StandIn)
         on_tensors = call.replaced(Tensor, _without_history).replaced(StandIn, lambda each: each.tensor)
         if call.tells_shape or (call.is_neutral and call.subject is not operands[0]):

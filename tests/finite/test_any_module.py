@@ -180,6 +180,19 @@ def test_a_hook_that_records_keeps_the_users_records():
     assert len(records) == count
 
 
+class Settings:
+    def __setstate__(self, state):
+        self.__dict__ = state
+
+
+def test_an_attribute_whose_copy_shares_its_state_is_left_alone():
+    module = mlp()
+    module.settings = Settings()
+    module.settings.scale = scale = torch.ones(2)
+    dense(EmpiricalNTKernel(module), torch.randn(3, 4))
+    assert module.settings.scale is scale
+
+
 def test_gradients_in_the_inputs_row_by_row_and_under_torch_func():
     x = torch.randn(3, 4, requires_grad=True)
     assert torch.autograd.gradcheck(partial(dense, EmpiricalNTKernel(checkpointed(False))), x)

@@ -164,6 +164,7 @@ REFUSED = {
     "a cast by keyword": (partial(net, lambda h, a: a(h.to(dtype=torch.int64).to(h.dtype))), "casts to whole numbers"),
     "a cast by name": (partial(net, lambda h, a: a(h.type("torch.LongTensor").double())), "casts to whole numbers"),
     "a cast by method": (partial(net, lambda h, a: a(h.long().double())), "casts to whole numbers"),
+    "a layer made on the spot": (partial(net, lambda h, a: nn.Linear(3, 3)(plain(h, a))), "does not hold"),
     "a softmax by method": (partial(net, lambda h, a: a(h.softmax(-1))), r"softmax.*logits"),
     "a step": (partial(net, lambda h, a: a((h > 0).float())), r"step function gt\(z, 0\)"),
     "one bias for all units": (
