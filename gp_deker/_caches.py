@@ -1,5 +1,6 @@
 """Caches for whatever holds a user's activation, family or data map, which need not be hashable."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,26 +19,30 @@ def are_equal(one: object, two: object) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class _Entry(Generic[Value]):
+    group: tuple[object, ...]
     key: object
     value: Value
 
 
 class EqualityCache(Generic[Value]):
-    """A key is compared with each earlier one of its group, the most recently used first."""
+    """Keeps the ``size`` values that were used last. A key is compared with each other one of its group."""
 
-    def __init__(self) -> None:
-        self._groups: dict[tuple[object, ...], OrderedDict[_Entry[Value], None]] = {}
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.RLock()
+        self._entries: OrderedDict[_Entry[Value], None] = OrderedDict()
 
     def fetch(self, group: tuple[object, ...], key: object, make: Callable[[], Value]) -> Value:
-        """The value for an equal key in this hashable group, or else a new one from ``make``."""
-        entries = self._groups.setdefault(group, OrderedDict())
-        # The list is a copy, which other threads cannot change.
-        for entry in reversed(list(entries)):
-            if are_equal(entry.key, key):
-                entries.move_to_end(entry)
-                return entry.value
-        entries[entry := _Entry(key, make())] = None
-        return entry.value
+        """The value for an equal key in this group, or else a new one from ``make``."""
+        with self._lock:
+            for entry in reversed(self._entries):
+                if entry.group == group and are_equal(entry.key, key):
+                    self._entries.move_to_end(entry)
+                    return entry.value
+            self._entries[entry := _Entry(group, key, make())] = None
+            if len(self._entries) > self._size:
+                self._entries.popitem(last=False)
+            return entry.value
 
     def values(self) -> list[Value]:
-        return [entry.value for entries in self._groups.values() for entry in entries]
+        with self._lock:
+            return [entry.value for entry in self._entries]

@@ -45,12 +45,13 @@ class _Terms(NamedTuple):
 
 
 class Assembly:
-    """Its instructions hold the addresses of its tables, and must not outlive it."""
+    """Its instructions hold the addresses of its tables and of its chains' code, and must not outlive it."""
 
     def __init__(self, recursion: SpatialRecursion, signature: Signature) -> None:
         self._nodes, self._holds_ties, self._signature = recursion.nodes, recursion.needs_exact_angles, signature
         self._schedule = schedule = plan(recursion.nodes, _GROUP_SIZE)
         self._tables: list[NDArray[Any]] = []
+        self._code: list[int] = []
         self._terms = list(_terms_of_nodes(signature))
         # How many of a covariance and a tangent kernel each node has. One more holds the result.
         self._fields: list[int] = []
@@ -135,6 +136,7 @@ class Assembly:
         if pullback:
             reads, writes = reads + [name.gradient for name in result], [name.gradient for name in source]
         routine = formula.address(signature.dtype, signature.listed, pullback=pullback)
+        self._code.append(routine)
         return Call(routine, reads, writes, (terms.first, height * width, width), partial(self._pair_table, number))
 
     def _call(self, routine: Any, reads: list[Name], writes: list[Name], *operands: int) -> Call:

@@ -149,7 +149,7 @@ class _CompiledStage:
         return torch.autograd.grad(outputs, inputs, arguments[len(inputs) :], allow_unused=True)
 
 
-_STAGES = EqualityCache[_CompiledStage]()
+_STAGES = EqualityCache[_CompiledStage](size=256)
 
 
 def _find(stage: Stage, arguments: _Arguments) -> _CompiledStage:

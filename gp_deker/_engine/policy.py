@@ -87,7 +87,7 @@ class _History:
         return f"{type(error).__name__}: {cause}. {remedy}{'' if self.device.type == 'cpu' else ' A GPU needs Triton.'}"
 
 
-_HISTORIES = EqualityCache[_History]()
+_HISTORIES = EqualityCache[_History](size=32)
 
 
 def is_too_large_to_store(batch: int, rows: int, columns: int, like: Tensor) -> bool:

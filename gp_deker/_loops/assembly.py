@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import routines
+from .code import Address
 from .recorder import Instruction, Recorder, first_slot
 
 #: From a recorder, and the slots of the row's and of the column's ``1 x width`` inputs, to the slots of the results.
@@ -41,6 +42,8 @@ class Assembly(NamedTuple):
     defers: bool
     #: For each input, whether a gradient reaches it.
     reached: list[bool]
+    #: The machine code that the instructions call lasts as long as these do.
+    code: set[Address]
 
 
 def assemble(function: Function, signature: Signature) -> Assembly:
@@ -79,7 +82,8 @@ def assemble(function: Function, signature: Signature) -> Assembly:
     if signature.symmetric:
         reached = [one or two for one, two in zip(reached[: len(rows)], reached[len(rows) :], strict=True)]
     tables = [instruction_table(section) for section in (before, each_row, after)]
-    return Assembly(tables, run.slots * (1 + signature.pullback), len(results), bool(run.deferred), reached)
+    code = {each for step in (*before, *each_row, *after) for each in step if isinstance(each, Address)}
+    return Assembly(tables, run.slots * (1 + signature.pullback), len(results), bool(run.deferred), reached, code)
 
 
 def _record(function: Function, run: Recorder, rows: list[Tensor], columns: list[Tensor]) -> list[int]:

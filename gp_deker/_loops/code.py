@@ -266,14 +266,19 @@ class Code:
     def only_if(self, condition: Value) -> Any:
         return self.builder.if_then(condition.ir)
 
-    def compile(self) -> int:
-        """The address of the finished function, which lasts as long as the process."""
+    def compile(self) -> "Address":
         self.builder.ret_void()
-        return _compile(str(self._function.module)).get_function_address("loop")
+        return _compile(str(self._function.module))
 
 
-@functools.cache
-def _compile(source: str) -> binding.ExecutionEngine:
+class Address(int):
+    """Of a function's machine code, which is freed with this object. Whoever copies the number must keep it too."""
+
+    engine: binding.ExecutionEngine
+
+
+@functools.lru_cache(maxsize=128)
+def _compile(source: str) -> Address:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     host = {"cpu": binding.get_host_cpu_name(), "features": binding.get_host_cpu_features().flatten()}
@@ -285,4 +290,6 @@ def _compile(source: str) -> binding.ExecutionEngine:
     passes.getModulePassManager().run(module, passes)
     engine = binding.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    return engine
+    address = Address(engine.get_function_address("loop"))
+    address.engine = engine
+    return address

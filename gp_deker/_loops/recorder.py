@@ -16,7 +16,7 @@ from .formula import Argument, Formula
 #: A routine's address, and its operands.
 Instruction = list[int]
 
-_FORMULAS = EqualityCache[Formula]()
+_FORMULAS = EqualityCache[Formula](size=256)
 
 
 class Recorder(Runner):

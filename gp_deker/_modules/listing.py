@@ -2,8 +2,10 @@
 
 import zlib
 
+from typing_extensions import assert_never
+
 from .._positions.axis import Maps
-from .description import Description, Input, Node, Nonlinear, Norm, Parameterization, Pool, Scale, Weights
+from .description import Description, Input, Node, Nonlinear, Norm, Parameterization, Pool, Scale, Sum, Weights
 
 
 def list_layers(description: Description, parameterization: Parameterization) -> list[str]:
@@ -41,7 +43,9 @@ def _name(node: Node, parameterization: Parameterization) -> str:
             return f"LayerNorm(eps={eps:g})"
         case Scale(factor):
             return f"Scale({factor:.6g})"
-    return "Sum"
+        case Sum():
+            return "Sum"
+    assert_never(operation)
 
 
 def _name_of_weights(weights: Weights, node: Node, parameterization: Parameterization) -> str:

@@ -5,6 +5,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from typing_extensions import assert_never
+
 from .._checks import Train
 from .._positions.axis import identity_maps
 from .._positions.nodes import Chain, Mix, Pixels
@@ -78,20 +80,20 @@ class Limit:
             has_bias.append(own.get(place, False) or any(has_bias[source] for source in node.sources))
         return all(each for each, node in zip(has_bias, nodes, strict=True) if isinstance(node.operation, Nonlinear))
 
-    def _variances(self, place: int) -> OwnVariances:
+    def _variances(self, place: int, first_column: int = 0) -> OwnVariances:
         column = list(self.description.weights).index(place)
-        return OwnVariances(column, column if self.biased[column] else None)
+        return OwnVariances(column - first_column, column - first_column if self.biased[column] else None)
 
     def _trains(self, place: int) -> bool:
         weights = self.description.weights[place]
         is_chosen = self.train == "all" or (self.train == "readout" and place == max(self.description.weights))
         return is_chosen and (self.parameterization == "ntk" or weights.trains_weight or weights.trains_bias)
 
-    def _layers(self, place: int, magnify: bool = False) -> list[Layer]:
+    def _layers(self, place: int, magnify: bool = False, first_column: int = 0) -> list[Layer]:
         """What a node does at each position by itself."""
         match operation := self.description.nodes[place].operation:
             case Weights():
-                variances, trains = self._variances(place), self._trains(place)
+                variances, trains = self._variances(place, first_column), self._trains(place)
                 if not trains or self.parameterization == "ntk":
                     return [ModuleDense(variances, trains)]
                 fan_in = operation.fan_in * operation.trains_weight
@@ -102,7 +104,9 @@ class Limit:
                 return [Normalize(eps)]
             case Scale(factor):
                 return [Multiply(factor)]
-        return []
+            case Input() | Pool() | Sum():
+                return []
+        assert_never(operation)
 
     def _factor_of_plain_input(self) -> float | None:
         """If there are no positions, and a single layer of weights reads all of the inputs: what scales them first."""
@@ -124,22 +128,25 @@ class Limit:
         nodes, first = self.description.nodes, min(self.description.weights)
         last_read = {source: place for place, node in enumerate(nodes) for source in node.sources}
         segments, vertex_of = [], {first: 0}
+        # The columns of the variances that the present piece reads.
+        start, stop = 0, 1
         vertices = [Vertex(layer, (0,)) for layer in self._layers(first)[1:]]
         vertex_of[first] = len(vertices)
         for place, node in enumerate(nodes[first + 1 :], start=first + 1):
             sources = tuple(vertex_of[source] for source in node.sources)
-            layers: list[Layer | None] = [*self._layers(place, magnify)] or [None]
+            layers: list[Layer | None] = [*self._layers(place, magnify, start)] or [None]
             if isinstance(node.operation, Nonlinear) and sources != (0,):
                 layers.insert(0, HoldTies(by_rounding=False))
             for layer in layers:
                 vertices.append(Vertex(layer, sources))
                 sources = (len(vertices),)
+            stop += isinstance(node.operation, Weights)
             is_passed_by = any(last_read[earlier] > place for earlier in vertex_of)
             vertex_of[place] = len(vertices)
             if isinstance(node.operation, Weights | Sum) and not is_passed_by and Graph(tuple(vertices)).cost:
-                segments.append(Graph(tuple(vertices)))
-                vertices, vertex_of = [], {place: 0}
-        return (*segments, Graph(tuple(vertices))) if vertices else tuple(segments)
+                segments.append(Graph(tuple(vertices), range(start, stop)))
+                vertices, vertex_of, start = [], {place: 0}, stop
+        return (*segments, Graph(tuple(vertices), range(start, stop))) if vertices else tuple(segments)
 
     def _spatial_nodes(self) -> tuple[SpatialNode, ...]:
         readers = Counter(source for node in self.description.nodes for source in node.sources)

@@ -87,6 +87,10 @@ class Layer(ABC):
     def pairs(self, state: PairState, left: Any, right: Any) -> PairState:
         """The next pair state, from both sides' row terms. This is a stage: it must not branch on tensor values."""
 
+    def select(self, hyperparameters: Hyperparameters) -> Hyperparameters:
+        """What :meth:`rows` is given. Layers that differ only in this are equal, and so share their compiled code."""
+        return hyperparameters
+
     def next_std(self, state: RowState, hyperparameters: Hyperparameters) -> Tensor:
         """What a solve for the variances iterates. A layer with costly row terms can skip them here."""
         return self.rows(state, hyperparameters)[0].std

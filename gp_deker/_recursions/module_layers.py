@@ -1,7 +1,7 @@
 """The layers that a torch module's limit needs besides a fully connected network's, and a graph to join them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -168,6 +168,8 @@ class Graph(Layer):
     """Layers and sums, each of which reads earlier ones. Its row terms are a tuple with those of each."""
 
     vertices: tuple[Vertex, ...]
+    #: Those of the kernel's variances that it reads, if not all. Its layers count theirs from the first of these.
+    columns: range | None = field(default=None, compare=False)
 
     @classmethod
     def in_series(cls, layers: Sequence[Layer]) -> "Graph":
@@ -176,6 +178,14 @@ class Graph(Layer):
     @property
     def cost(self) -> int:  # type: ignore[override]
         return sum(layer.cost for layer, _ in self.vertices if layer is not None)
+
+    def select(self, hyperparameters: Hyperparameters) -> Hyperparameters:
+        if (columns := self.columns) is None:
+            return hyperparameters
+        kept = [each if columns else {} for each in hyperparameters]
+        return Hyperparameters(
+            *({name: t.narrow(-1, columns.start, len(columns)) for name, t in each.items()} for each in kept)
+        )
 
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, tuple[Any, ...]]:
         states, all_terms = [state], []

@@ -122,7 +122,7 @@ class Recursion:
         state = RowState(embedding.norm, stays_zero, source_std=added)
         layer_terms = []
         for layer in self.layers:
-            state, terms = run.inline(layer.rows, state, hyperparameters)
+            state, terms = run.inline(layer.rows, state, layer.select(hyperparameters))
             layer_terms.append(terms)
 
         variances = settled_terms = None

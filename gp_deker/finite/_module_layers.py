@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import assert_never
 
-from .._modules.description import Description, Input, Node, Nonlinear, Norm, Pool, Scale, Weights
+from .._modules.description import Description, Input, Node, Nonlinear, Norm, Pool, Scale, Sum, Weights
 from .._positions.axis import Maps
 from ..kernels._module import ModuleKernel
 
@@ -66,7 +67,7 @@ def run_layers(description: Description, rows: Tensor, apply_weights: Callable[[
 
 def _run(node: Node, sources: list[Tensor], apply_weights: Callable[[Tensor], Tensor]) -> Tensor:
     units = sources[0]
-    match node.operation:
+    match operation := node.operation:
         case Input(features):
             return units.index_select(-1, torch.tensor(features, device=units.device)).unflatten(-1, (*node.grid, -1))
         case Weights(maps):
@@ -79,7 +80,9 @@ def _run(node: Node, sources: list[Tensor], apply_weights: Callable[[Tensor], Te
             return torch.nn.functional.layer_norm(units, units.shape[-1:], eps=eps)
         case Scale(factor):
             return factor * units
-    return units + sources[1]
+        case Sum():
+            return units + sources[1]
+    assert_never(operation)
 
 
 def _windows(units: Tensor, maps: Maps) -> Tensor:

@@ -1,8 +1,11 @@
 """Kernels share compiled code if their parts are equal, and only then."""
 
 import copy
+import gc
 import math
+import weakref
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,9 +13,12 @@ import torch
 from torch import nn
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel, activations, data_maps, families
+from gp_deker._caches import EqualityCache
+from gp_deker._engine import policy
+from gp_deker._loops import code, recorder
 
-from ..modules.support import Written
-from ..support import assert_matches, dense
+from ..modules.support import SHAPE, Written, pooling_net
+from ..support import assert_matches, dense, gradients
 
 
 class ScaledErf(activations.Erf):
@@ -120,3 +126,52 @@ def test_our_own_parts_are_equal_by_value(part):
     assert other == part
     assert hash(other) == hash(part)
     assert part != activations.LeakyReLU(math.pi)
+
+
+def stack(depth):
+    return nn.Sequential(*(each for _ in range(depth) for each in (nn.Linear(7, 7), nn.ReLU())), nn.Linear(7, 1))
+
+
+@pytest.mark.parametrize("parameterization", ["standard", "ntk"])
+def test_more_equal_layers_of_a_module_need_no_more_formulas(parameterization, monkeypatch):
+    x, counts = torch.randn(9, 7), []
+    for depth in (8, 20):
+        monkeypatch.setattr(recorder, "_FORMULAS", EqualityCache(size=1000))
+        kernel, results = NTKernel.from_module(stack(depth), 7, parameterization=parameterization), []
+        for kernel.evaluation in ("compiled", "eager"):
+            results.append((values := dense(kernel, x), *gradients(values, list(kernel.parameters()))))
+        torch.testing.assert_close(*results, rtol=1e-9, atol=1e-12)
+        counts.append(len(recorder._FORMULAS.values()))
+    assert 0 < counts[1] <= counts[0]
+
+
+def leaky_images(slope):
+    module = pooling_net(3, partial(nn.LeakyReLU, slope))
+    return NTKernel.from_module(module, SHAPE, weight_variance=2.0, bias_variance=0.1)
+
+
+@pytest.mark.parametrize("build", [lambda slope: NTKernel(1, residual=slope), leaky_images], ids=["loops", "blocks"])
+def test_machine_code_lasts_as_long_as_a_graph_needs_it_and_no_longer(build, monkeypatch):
+    monkeypatch.setattr(policy, "_HISTORIES", EqualityCache(size=1))
+    monkeypatch.setattr(recorder, "_FORMULAS", EqualityCache(size=1))
+    engines, compile_afresh = weakref.WeakSet(), code._compile.__wrapped__
+
+    def noted(source):
+        address = compile_afresh(source)
+        engines.add(address.engine)
+        return address
+
+    def compiled(slope):
+        kernel = build(slope)
+        kernel.evaluation = "compiled"
+        return dense(kernel, x), list(kernel.parameters())
+
+    monkeypatch.setattr(code, "_compile", noted)
+    x, counts = torch.randn(9, 32), []
+    expected, waiting = gradients(*compiled(0.11)), compiled(0.11)
+    for slope in (0.12, 0.13):
+        compiled(slope)
+        gc.collect()
+        counts.append(len(engines))
+    assert counts[1] == counts[0] > 0
+    torch.testing.assert_close(gradients(*waiting), expected)

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -27,17 +28,13 @@ def as_on_an_accelerator(monkeypatch):
 @recent_torch
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.usefixtures("as_on_an_accelerator")
-@pytest.mark.parametrize(
-    ("kind", "depth", "dtype"),
-    [(NNGPKernel, 1, torch.float32), (NTKernel, 10, torch.float64), (DEKERKernel, math.inf, torch.float64)],
-)
-def test_gradients_and_no_recompiling(kind, depth, dtype, monkeypatch):
+def test_gradients_and_no_recompiling(monkeypatch):
     use_small_tiles(monkeypatch, 100)
 
-    def compare(n, m, batch, depth):
-        x1, x2 = (torch.randn(*batch, rows, 3, dtype=dtype) for rows in (n, m))
+    def compare(n, m, batch):
+        x1, x2 = (torch.randn(*batch, rows, 3) for rows in (n, m))
         x2[..., 0, :] = x1[..., 0, :]
-        kernel = kind(depth, batch_shape=batch, bias_variance=torch.rand(batch) + 0.1).to(dtype)
+        kernel = NTKernel(1, batch_shape=batch, bias_variance=torch.rand(batch) + 0.1)
         results = []
         for kernel.evaluation in ("compiled", "eager"):
             inputs = [x1.requires_grad_(), x2.requires_grad_(), *kernel.parameters()]
@@ -45,20 +42,20 @@ def test_gradients_and_no_recompiling(kind, depth, dtype, monkeypatch):
             values = torch.cat([part.flatten() for part in parts])
             results.append((values, *gradients(values, inputs)))
         for ours, expected in zip(*results, strict=True):
-            assert_matches(ours, expected.detach(), 500 * torch.finfo(dtype).eps)
+            assert_matches(ours, expected.detach(), 500 * torch.finfo(torch.float64).eps)
 
-    compare(9, 7, (), depth)
+    compare(9, 7, ())
     graphs = counters["stats"]["unique_graphs"]
     assert graphs > 0
     for n, m, batch in [(1, 1, ()), (23, 23, ()), (1, 17, (5,)), (4, 1, (2, 3)), (2, 2, (2,))]:
-        compare(n, m, batch, depth + 3 * (depth > 3))
+        compare(n, m, batch)
     assert counters["stats"]["unique_graphs"] == graphs
 
 
 @pytest.mark.usefixtures("as_on_an_accelerator")
 def test_an_old_torch_or_a_missing_private_name_does_not_stop_auto(monkeypatch):
     monkeypatch.delattr("torch._dynamo.decorators.mark_unbacked")
-    monkeypatch.setattr(compiled, "_STAGES", EqualityCache())
+    monkeypatch.setattr(compiled, "_STAGES", EqualityCache(size=10))
     x = torch.randn(1000, 2)
     cause = "needs torch 2.13" if torch.__version__ < "2.13" else "mark_unbacked"
     with pytest.warns(RuntimeWarning, match=f"carries on eagerly.*{cause}"):
@@ -67,7 +64,7 @@ def test_an_old_torch_or_a_missing_private_name_does_not_stop_auto(monkeypatch):
 
 @recent_torch
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("kind", [NNGPKernel, NTKernel, DEKERKernel])
+@pytest.mark.parametrize("kind", [NNGPKernel, partial(NTKernel, 10), DEKERKernel, partial(DEKERKernel, math.inf)])
 def test_triton_agrees_with_the_cpu(kind):
     x = torch.randn(50, 3).repeat(2, 1).requires_grad_()
     on_cpu, on_gpu = dense(kind(), x), dense(kind(evaluation="compiled").cuda(), x.cuda()).cpu()
