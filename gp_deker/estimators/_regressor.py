@@ -194,12 +194,10 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
 
         :param level: The probability that an interval holds. A list of levels adds a last axis.
         """
-        reach = deviations_of_interval(level)
+        if (reach := deviations_of_interval(level)).ndim > 1:
+            raise ValueError(f"level must be a number or a flat list of them; got {level!r}.")
         ends = self._at_deviations(X, np.concatenate([-reach, reach], axis=None), include_noise, t)
         lower, upper = np.split(ends, 2, axis=-1)
-        if reach.ndim > 1:
-            # A column of levels broadcasts against the rows.
-            return np.moveaxis(lower, -1, 0), np.moveaxis(upper, -1, 0)
         return (lower, upper) if reach.ndim else (lower[..., 0], upper[..., 0])
 
     def sample_y(

@@ -92,7 +92,8 @@ def test_all_forms_of_a_prediction_agree(default):
     np.testing.assert_allclose(default.predict_interval(TEST, 0.8), norm.interval(0.8, mean, std))
     both = norm.interval([0.5, 0.99], mean[:2, None], std[:2, None])
     np.testing.assert_allclose(default.predict_interval(TEST[:2], [0.5, 0.99]), both)
-    np.testing.assert_allclose(default.predict_interval(TEST[:2], [[0.5], [0.99]]), np.swapaxes(both, 1, 2))
+    with pytest.raises(ValueError, match="flat list"):
+        default.predict_interval(TEST[:2], [[0.5], [0.99]])
     np.testing.assert_allclose(default.predict_quantiles(TEST, [0.9, 0.2]), norm.ppf([[0.9], [0.2]], mean, std).T)
     assert (default.predict(TEST, return_std=True, include_noise=False)[1] < std).all()
     samples = default.sample_y(TEST, 20_000)
