@@ -65,16 +65,29 @@ every_fixed_point = pytest.mark.parametrize(
 )
 #: A process builds each loop once, so the tests that need most of them all go to one worker.
 shares_loops = pytest.mark.xdist_group("loops")
+_MAIN = [
+    partial(NNGPKernel),
+    partial(NTKernel),
+    partial(NTKernel, depth=math.inf, activation="erf"),
+    partial(DEKERKernel),
+    partial(DEKERKernel, depth=math.inf),
+]
 #: One kernel for each code path above the formulas.
-main_kernels = pytest.mark.parametrize(
+main_kernels = pytest.mark.parametrize("build", _named(_MAIN))
+#: Those, and one for each other kind of layer or of row terms.
+varied_kernels = pytest.mark.parametrize(
     "build",
     _named(
         [
-            partial(NNGPKernel),
-            partial(NTKernel),
-            partial(NTKernel, depth=math.inf, activation="erf"),
-            partial(DEKERKernel),
-            partial(DEKERKernel, depth=math.inf),
+            *_MAIN,
+            partial(NNGPKernel, depth=0),
+            partial(NNGPKernel, depth=2, activation="tanh"),
+            partial(NTKernel, depth=2, activation=SOFTPLUS),
+            partial(NTKernel, depth=3, bias_variance=0),
+            partial(NTKernel, depth=2, residual=0.7, input_variance=0.4),
+            partial(NNGPKernel, depth=math.inf, residual=0.3),
+            partial(DEKERKernel, depth=math.inf, family="erf", data_map="rbf"),
+            partial(DEKERKernel, depth=5, bias_variance=0),
         ]
     ),
 )

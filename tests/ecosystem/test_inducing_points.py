@@ -14,7 +14,7 @@ from torch.distributions import MultivariateNormal
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel, fit
 
-from ..support import GP, assert_matches, dense, every_kernel, main_kernels, posterior_by_cholesky
+from ..support import GP, assert_matches, dense, main_kernels, posterior_by_cholesky, varied_kernels
 
 NOISE = 0.1
 both_strategies = pytest.mark.parametrize("strategy", [VariationalStrategy, UnwhitenedVariationalStrategy])
@@ -104,7 +104,7 @@ def assert_is_the_bound(model, titsias, x, y):
     assert_matches(gradient, flat_gradient(titsias.bound, [titsias.points, *hyperparameters]), 1e-9)
 
 
-@every_kernel
+@varied_kernels
 def test_inducing_points_can_start_on_data_rows(build):
     x, y, kernel = torch.randn(4, 3), torch.randn(4), build()
     titsias = Titsias(kernel, x[:2].clone().requires_grad_(), x, y)

@@ -222,7 +222,7 @@ def test_workers_use_and_build_loops(method):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
-def test_ctrl_c_stops_a_long_matrix_and_harms_nothing(monkeypatch):
+def test_ctrl_c_stops_a_long_matrix_and_harms_nothing(monkeypatch, request):
     kernel, x = NTKernel(40, evaluation="compiled"), torch.randn(2000, 3)
     expected = dense(kernel, x[:50]).detach()
     calls, job = [], program.Job
@@ -234,6 +234,10 @@ def test_ctrl_c_stops_a_long_matrix_and_harms_nothing(monkeypatch):
         return new
 
     monkeypatch.setattr(program, "Job", interrupt_the_first_call)
+    # A shell starts a job in the background with this signal ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     with threads(1), pytest.raises(KeyboardInterrupt):
         dense(kernel, x)
     assert not calls or calls[-1].last_task < len(x) / 64 / 2

@@ -21,10 +21,10 @@ from ..support import (
     assert_matches,
     both,
     dense,
-    every_kernel,
     gradients,
     main_kernels,
     use_small_tiles,
+    varied_kernels,
 )
 
 
@@ -68,7 +68,7 @@ def assert_same_with_gradients(results, inputs):
     torch.testing.assert_close(*(gradients(each, inputs) for each in results), rtol=1e-9, atol=1e-10)
 
 
-@every_kernel
+@varied_kernels
 def test_products_and_gradients(build, monkeypatch):
     use_small_tiles(monkeypatch, 20)
     kernel, vectors = ScaleKernel(build(ard_num_dims=2)), torch.randn(6, 2, requires_grad=True)

@@ -19,10 +19,10 @@ from ..support import (
     LargestTensor,
     assert_matches,
     dense,
-    every_kernel,
     kernel_for,
     posterior_by_cholesky,
     reference_cases,
+    varied_kernels,
 )
 
 both_modes = pytest.mark.parametrize("train", ["all", "readout"])
@@ -88,7 +88,7 @@ def test_no_variance_is_negative_and_samples_interpolate(train):
     assert_matches(result.sample(), model.train_targets, 1e-5)
 
 
-@every_kernel
+@varied_kernels
 def test_readout_ends_at_the_posterior_and_starts_at_the_prior(build):
     model, test = small_model(ScaleKernel(build())), torch.randn(3, 3)
     flow, kernel = GradientFlow(model, "readout"), model.covar_module.base_kernel

@@ -1,4 +1,4 @@
-"""GPyTorch's own kernel test case, for every kernel, in its default float32."""
+"""GPyTorch's own kernel test case, for each kind of kernel, in its default float32."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from torch import nn
 from gp_deker import NTKernel
 from gp_deker.activations import ReLU
 
-from ..support import every_kernel, shares_loops
+from ..support import shares_loops, varied_kernels
 
 NAMES = [name for name in dir(BaseKernelTestCase) if name.startswith("test_")]
 
@@ -36,7 +36,7 @@ def case_for(build):
     return Case()
 
 
-@every_kernel
+@varied_kernels
 @shares_loops
 @pytest.mark.usefixtures("float32")
 def test_base_kernel_test_case(build):

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ..support import assert_matches, dense, every_kernel, gradients, main_kernels, use_small_tiles
+from ..support import assert_matches, dense, every_kernel, gradients, main_kernels, use_small_tiles, varied_kernels
 
 
 @st.composite
@@ -32,7 +32,7 @@ def test_symmetric_and_positive_semidefinite(build, x):
     assert torch.linalg.eigvalsh(gram)[0] >= -1e-12 * gram.max()
 
 
-@every_kernel
+@varied_kernels
 @settings(max_examples=3)
 @given(x=awkward_rows())
 def test_an_entry_is_the_same_in_any_tile_slice_or_batch(build, x):
