@@ -235,9 +235,8 @@ def test_ctrl_c_stops_a_long_matrix_and_harms_nothing(monkeypatch, request):
 
     monkeypatch.setattr(program, "Job", interrupt_the_first_call)
     # A shell starts a job in the background with this signal ignored.
-    request.addfinalizer(
-        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
-    )
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, handler))
     with threads(1), pytest.raises(KeyboardInterrupt):
         dense(kernel, x)
     assert not calls or calls[-1].last_task < len(x) / 64 / 2
