@@ -23,6 +23,7 @@ from ._precision import full_precision
 _NUMBERS_IN_A_CHUNK = 2**25
 # More rows than this at a time would fill the memory with activations, whatever the number of parameters.
 _ROWS_TIMES_OUTPUTS = 1024
+# A module that may be random is run this many times on the same rows.
 _REPEATS_IN_DOUBT = 20
 
 

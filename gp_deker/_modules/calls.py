@@ -55,10 +55,8 @@ class Call(NamedTuple):
 
     @property
     def is_in_place(self) -> bool:
-        has_suffix = re.fullmatch(r"[^_].*_", name_of(self.function)) and self.function not in (
-            operator.and_,
-            operator.or_,
-        )
+        # The underscore in operator.and_ only sets it apart from the keyword.
+        has_suffix = name_of(self.function) == f"{self.name}_" and self.name not in ("and", "or")
         return bool(self.is_augmented or has_suffix or self.kwargs.get("inplace") or self.kwargs.get("out") is not None)
 
     @property

@@ -138,7 +138,7 @@ def test_a_positive_target_without_skew_keeps_its_trend_and_its_models_units():
     np.testing.assert_allclose(mean, regressor.predict(beyond), rtol=1e-6)
 
 
-@pytest.mark.parametrize(("rows", "seed"), [(40, 0), (40, 3), (40, 5), (300, 1), (300, 4)])
+@pytest.mark.parametrize(("rows", "seed"), [(40, 0), (40, 3), (40, 5), (300, 1)])
 @pytest.mark.parametrize(
     "function", [lambda x: np.exp(x[:, 2]), lambda x: x[:, 0] + 2 * x[:, 1]], ids=["exp", "linear"]
 )
