@@ -99,6 +99,11 @@ class Description:
         return {place: node.operation for place, node in enumerate(self.nodes) if isinstance(node.operation, Weights)}
 
     @property
+    def names_of_weights(self) -> list[str]:
+        """The submodule that each layer of weights came from."""
+        return [self.nodes[place].name for place in self.weights]
+
+    @property
     def activations(self) -> list[Activation]:
         return [node.operation.activation for node in self.nodes if isinstance(node.operation, Nonlinear)]
 

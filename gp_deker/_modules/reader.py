@@ -15,7 +15,7 @@ from .description import Description
 from .limits import check_layer_count, check_positions
 from .places import ROWS
 from .probe import NeutralCalls, Probe
-from .refusals import NoLimitError, Scope, check_layer
+from .refusals import CHANGES_A_PART, NoLimitError, Scope, check_layer
 from .rules import Parameters, Rules
 from .stand_in import StandIn
 from .weights import check_own_memory
@@ -146,7 +146,7 @@ class _Reader:
                 return first
             # After h += branch, it usually matters only what h is. If not, the probe shows that.
             if not call.is_augmented:
-                raise NoLimitError("changes a part of a tensor in place. Use the form that returns a new tensor.")
+                raise NoLimitError(CHANGES_A_PART)
         if call.weight is not None:
             self._probe.note_layer(call.weight, self._scopes[-1], meaning.numbers, tensor)
         # The value and the tensor must agree on whether they are views, or a later change in place would part them.

@@ -19,6 +19,7 @@ _SUBSTITUTES = {
     r"^(matmul|b?mm|einsum|bilinear)$": "Apply weights with a Linear, and add branches in place of multiplying them.",
     r"^(cat|concat|concatenate|stack)$": "Pass each branch through a Linear or a convolution, and add the results.",
 }
+CHANGES_A_PART = "changes a part of a tensor in place. Use the form that returns a new tensor."
 
 
 class NoLimitError(Exception):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .builder import Value
 from .calls import Call
-from .refusals import NoLimitError
+from .refusals import CHANGES_A_PART, NoLimitError
 
 _UNARY = "neg", "pos", "abs", "invert"
 _BINARY = "getitem", "eq", "ne", "lt", "le", "gt", "ge"
@@ -53,7 +53,7 @@ class StandIn:
         raise NoLimitError("has control flow that depends on its input. Take one fixed path, as nn.Sequential does.")
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
-        raise NoLimitError("changes a part of a tensor in place. Use the form that returns a new tensor.")
+        raise NoLimitError(CHANGES_A_PART)
 
 
 def _operator(name: str, *, reflected: bool = False, augmented: bool = False) -> Callable[..., Any]:

@@ -15,7 +15,8 @@ _UNITS_TO_LOOK_AT = 16
 
 
 def check_own_memory(description: Description, layers: list[Parameters]) -> None:
-    named = [(name, t) for name, each in zip(_names(description), layers, strict=True) for t in each if t is not None]
+    names = description.names_of_weights
+    named = [(name, t) for name, each in zip(names, layers, strict=True) for t in each if t is not None]
     named.sort(key=lambda each: each[1].data_ptr())
     for (first, one), (second, two) in pairwise(named):
         last = sum((size - 1) * stride for size, stride in zip(one.shape, one.stride(), strict=True))
@@ -28,7 +29,7 @@ def check_own_memory(description: Description, layers: list[Parameters]) -> None
 
 def check_are_draws(description: Description, layers: list[Parameters], kind: Literal["weight", "bias"]) -> None:
     """For parameters whose variance is to be estimated from their values."""
-    names = _names(description)
+    names = description.names_of_weights
     seen: dict[tuple[object, ...], tuple[str, Tensor]] = {}
     # A last bias only adds its square to the kernel, whether it is random or not.
     count = len(layers) - (kind == "bias" and description.ends_in_readout)
@@ -54,7 +55,3 @@ def _fault_in(values: Tensor) -> str | None:
     # What counts is the mean beside the spread between units, of which there is one for each row.
     mean, size = values.mean().item(), torch.linalg.vector_norm(values).item() / values.numel() ** 0.5
     return f"has the mean {mean:.3g}" if abs(mean) * len(values) ** 0.5 > _STANDARD_ERRORS * size else None
-
-
-def _names(description: Description) -> list[str]:
-    return [description.nodes[place].name for place in description.weights]

@@ -48,7 +48,7 @@ class Start(NamedTuple):
 def starting_variances(reading: Reading, weight: LayerValues | None, bias: LayerValues | None) -> Start:
     """What is left out is estimated from the module's own weights."""
     description, parameters, _ = reading
-    names = [description.nodes[place].name for place in description.weights]
+    names = description.names_of_weights
     has_bias = torch.tensor([each.bias is not None for each in parameters], device="cpu")
     if weight is None:
         weight = [each.weight[0].numel() * _mean_square(each.weight) for each in parameters]
