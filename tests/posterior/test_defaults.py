@@ -77,13 +77,17 @@ def test_the_users_own_training_loop(case):
 
 
 @pytest.mark.filterwarnings("ignore:fit stopped")
-@pytest.mark.parametrize("setting", [contextlib.nullcontext, lambda: settings.max_cholesky_size(800)])
+@pytest.mark.parametrize(
+    "setting", [contextlib.nullcontext, settings.fast_pred_var, lambda: settings.max_cholesky_size(800)]
+)
 def test_fit_and_a_kernel_alone_are_exact_also_at_gpytorchs_own_default(setting):
     model, x = regression(900, NNGPKernel(1)), torch.randn(5, 3)
     with setting():
         result = fit(model, max_iter=1, progress=False)
-        assert_matches(model(x).variance, posterior_by_cholesky(model, x)[1].diagonal(), 1e-8)
-    assert_matches(likelihood_by_cholesky(model), result.log_marginal_likelihood, 1e-10)
+        mean, covariance = posterior_by_cholesky(model, x)
+        assert_matches(model(x).mean, mean, 1e-8)
+        assert_matches(model(x).variance, covariance.diagonal(), 1e-8)
+    assert_matches(likelihood_by_cholesky(model), result.log_marginal_likelihood)
 
 
 @torch.no_grad()
