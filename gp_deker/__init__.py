@@ -3,14 +3,16 @@
 import importlib
 from types import ModuleType
 
-from . import _format_1, activations, data_maps, families
+from . import _upgrades as _upgrades
+from . import activations, data_maps, families
 from . import distributed as distributed
 from . import estimators as estimators
 from . import finite as finite
 from . import metrics as metrics
-from ._dependencies.settings import move_defaults as _move_defaults
 from ._fitting import fit
 from ._flow import GradientFlow
+from ._saved import publish as _publish
+from ._support.settings import move_defaults as _move_defaults
 from .kernels import DEKERKernel, EmpiricalNTKernel, NNGPKernel, NTKernel
 
 __version__ = "0.1.0"
@@ -26,7 +28,7 @@ __all__ = [
     "fit",
 ]
 
-_format_1.register_old_names()
+_publish(globals())
 _move_defaults()
 
 

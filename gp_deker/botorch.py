@@ -10,7 +10,7 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
-from ._checks import check_count
+from ._support.checks import check_count
 from .finite._features import RandomFeatures
 from .kernels import NNGPKernel
 from .kernels._base import RecursiveKernel

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from . import activations
-from ._component import Component, built_in
 from ._numerics.pair import GaussianPair
+from ._support.component import Component, built_in
 
 __all__ = ["RBF", "ArcCos", "DataMap", "Erf", "Linear", "Zero"]
 

@@ -9,8 +9,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ._checks import check_number
 from ._engine.ranks import Ranks, Task
+from ._support.checks import check_number
 
 __all__ = ["shared_tiles"]
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from . import activations
-from ._component import built_in
 from ._numerics.angles import zero_row_offset
 from ._numerics.pair import GaussianPair
+from ._support.component import built_in
 from .activations._base import Integrals, Nonlinearity
 from .activations._named import ActivationLike, as_activation
 

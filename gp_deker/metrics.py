@@ -19,8 +19,8 @@ from scipy.interpolate import make_interp_spline
 from scipy.stats import norm
 from torch import Tensor
 
-from ._checks import check_finite, check_quantiles, deviations_of_interval
-from ._models import check_targets
+from ._support.checks import check_finite, check_quantiles, deviations_of_interval
+from ._support.model_checks import check_targets
 
 __all__ = ["coverage", "crps", "log_likelihood"]
 

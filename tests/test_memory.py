@@ -4,7 +4,8 @@ import psutil
 import pytest
 import torch
 
-from gp_deker import DEKERKernel, NNGPKernel, _memory, finite
+from gp_deker import DEKERKernel, NNGPKernel, finite
+from gp_deker._support import memory as _memory
 
 from .support import dense
 

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._autograd import has_memory
-from .._caches import EqualityCache
-from .._dependencies.private_names import mark_size_unknown, trace_symbolically
-from .._dependencies.threads import GLOBAL_STATE_LOCK
 from .._numerics.records import Layout, flatten, map_tensors
 from .._numerics.stages import EAGER, Runner, Stage, Step, fuse
+from .._support.autograd import has_memory
+from .._support.caches import EqualityCache
+from .._support.private_names import mark_size_unknown, trace_symbolically
+from .._support.threads import GLOBAL_STATE_LOCK
 
 # Dimensions of a flat argument: batch, rows, columns.
 _STATE, _LEFT, _RIGHT = "bnm", "bn", "bm"

@@ -5,18 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import first_order, is_forward_mode, refuse_forward_mode
-from .._memory import require_memory
 from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER, Runner
-from .._positions.higher_order import plain_entries as plain_entries_of_graph
-from .._positions.recursion import AnyRecursion, SpatialRecursion
-from .._precision import may_round
 from .._recursions.higher_order import plain_entries
-from .generated import LoopRunner
-from .generated_inputs import packed_rows, paired_entries
-from .generated_tiles import GeneratedTiling
+from .._recursions.positions.recursion import AnyRecursion, SpatialRecursion
+from .._support.autograd import first_order, is_forward_mode, refuse_forward_mode
+from .._support.memory import require_memory
+from .._support.precision import may_round
 from .higher_order import with_higher_derivatives
+from .jit.strips.inputs import packed_rows, paired_entries
+from .jit.strips.loops import LoopRunner
+from .jit.strips.tiling import GeneratedTiling
 from .packing import PackedRows
 from .recomputed import batch_shape_of, compute
 from .spatial_tiles import SpatialTiling
@@ -36,8 +35,6 @@ def differentiable(
         return flat[len(names)], flat[-1], dict(zip(names, flat, strict=False))
 
     def plain(*flat: Tensor) -> Tensor:
-        if isinstance(recursion, SpatialRecursion):
-            return plain_entries_of_graph(recursion, *arguments(flat), diag=diag)
         return plain_entries(recursion, *arguments(flat), diag=diag)
 
     if is_forward_mode(x1):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import has_memory, refusing_zeros
+from .._support.autograd import has_memory, refusing_zeros
 
 Function = Callable[..., Tensor]
 

@@ -1,7 +1,7 @@
 """A kernel matrix that is never stored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,14 +9,15 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, SumLinearOperator, ZeroLinearOperator
 from torch import Tensor
 
-from .._autograd import first_order
-from .._numerics.records import Layout, flatten
+from .._numerics.records import Layout, detached, flatten
 from .._numerics.stages import Runner
-from .._positions.recursion import AnyRecursion, AnyRows
+from .._recursions.positions.recursion import AnyRecursion, AnyRows
+from .._saved import saved_as
+from .._support.autograd import first_order
 from . import dense
 from .columns import Columns
 from .packing import PackedRows
-from .policy import RunnerChoice
+from .policy import choose_runner
 from .products import bilinear_gradients, multiply
 from .recomputed import flat_batch
 from .tiles import Tiling
@@ -25,15 +26,25 @@ from .tiles import Tiling
 _PAIRED_COST = 16
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How to get entries from flat row terms."""
+@saved_as("operator plan")
+class OperatorPlan:
+    """How to get entries from flat row terms. A pickle holds the kernel and one row, from which the rest follows."""
 
-    recursion: AnyRecursion
-    choose_runner: RunnerChoice
-    #: Of one side's rows, which have ``count`` tensors.
-    layout: Layout
-    count: int
+    def __init__(self, kernel: Any, row: Tensor, hyperparameters: dict[str, Tensor]) -> None:
+        self.kernel, self._example = kernel, detached((row.clone(), hyperparameters))
+
+    @cached_property
+    def recursion(self) -> AnyRecursion:
+        return self.kernel._recursion
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Of one side's rows."""
+        return Layout.of(self.recursion.rows(*self._example))
+
+    @cached_property
+    def count(self) -> int:
+        return self.layout.tensors
 
 
 class _Unstored(DenseLinearOperator):
@@ -60,12 +71,14 @@ class _Unstored(DenseLinearOperator):
         return LinearOperator.__add__(self, other)
 
 
+@saved_as("unstored sum")
 class _UnstoredSum(SumLinearOperator, _Unstored):
     """A sum with an unstored matrix, which is multiplied as exactly as that."""
 
     __add__ = _Unstored.__add__
 
 
+@saved_as("matrix-free operator")
 class MatrixFreeOperator(_Unstored):
     """``scale`` times a recursion's entries, which are recomputed tile by tile for every product.
 
@@ -75,19 +88,16 @@ class MatrixFreeOperator(_Unstored):
     :param terms: The left rows' terms, ``... x n x k`` each, and then the right rows' unless they are the same.
     """
 
-    def __init__(self, scale: Tensor, *terms: Tensor, plan: Plan) -> None:
+    def __init__(self, scale: Tensor, *terms: Tensor, plan: OperatorPlan) -> None:
         super().__init__(scale, *terms, plan=plan)
         self._scale, self._terms, self._plan = scale, terms, plan
         self._left, self._right, self._symmetric = terms[: plan.count], terms[-plan.count :], len(terms) == plan.count
 
     @classmethod
-    def between(
-        cls, recursion: AnyRecursion, left: AnyRows, right: AnyRows, choose_runner: RunnerChoice
-    ) -> "MatrixFreeOperator":
+    def between(cls, plan: OperatorPlan, left: AnyRows, right: AnyRows) -> "MatrixFreeOperator":
         """The counterpart of :func:`dense.matrix`."""
         terms = [first_order(term) for term in flatten(left if left is right else (left, right))]
-        one, two = left.like, right.like
-        plan = Plan(recursion, choose_runner, Layout.of(left), len(flatten(left)))
+        one, two, plan.layout = left.like, right.like, Layout.of(left)
         operator = cls(one.new_ones(1, 1), *terms, plan=plan)
         return operator._expand_batch(torch.broadcast_shapes(one.shape[:-2], two.shape[:-2]))
 
@@ -178,7 +188,7 @@ class MatrixFreeOperator(_Unstored):
 
     def _runner(self, entries: int) -> Runner:
         features = self._left[0].size(-1)
-        return self._plan.choose_runner(self._plan.recursion, entries, features, self._scale)
+        return choose_runner(self._plan.kernel.evaluation, self._plan.recursion, entries, features, self._scale)
 
     def _tiled(self, terms: Sequence[Tensor]) -> tuple[Tiling, list[Tensor]]:
         stream = iter(terms)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._numerics.records import Layout, flatten
-from .._positions.recursion import AnyRows
+from .._recursions.positions.recursion import AnyRows
 
 
 class Packing(NamedTuple):

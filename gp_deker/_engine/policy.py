@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,22 +12,20 @@ from typing import Literal, NoReturn
 import torch
 from torch import Tensor
 
-from .._caches import EqualityCache
-from .._dependencies.private_names import compiler_cause
-from .._dependencies.settings import ALWAYS_STORED_ROWS
-from .._loops.code import NoLoopsHereError
-from .._memory import total_bytes
 from .._numerics.stages import EAGER, Runner
-from .._positions.recursion import AnyRecursion, SpatialRecursion
-from .._precision import rounds_products
+from .._recursions.positions.recursion import AnyRecursion, SpatialRecursion
+from .._support.caches import EqualityCache
+from .._support.memory import total_bytes
+from .._support.precision import rounds_products
+from .._support.private_names import compiler_cause
+from .._support.settings import ALWAYS_STORED_ROWS
 from .compiled import CompiledRunner
-from .generated import LoopRunner, Loops
-from .generated_blocks import BlockLoops, BlockRunner
+from .jit.blocks.tile import BlockLoops, BlockRunner
+from .jit.code import NoLoopsHereError
+from .jit.strips.loops import LoopRunner, Loops
 from .ranks import Ranks
 
 Evaluation = Literal["auto", "eager", "compiled"]
-#: :func:`choose_runner` for one value of ``evaluation``.
-RunnerChoice = Callable[[AnyRecursion, int, int, Tensor], Runner]
 
 # Work is counted in entries times cost. This much of it takes about as long eagerly as compiling does. So a job that
 # compiles at this point takes at most twice as long as with the best choice.

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._precision import full_precision
+from .._support.precision import full_precision
 from .ranks import Ranks, Task
 from .tiles import Tile, Tiling, tile_budget
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._autograd import has_memory, refuse_second_derivative
-from .._dependencies.private_names import write_count
+from .._support.autograd import has_memory, refuse_second_derivative
+from .._support.private_names import write_count
 
 
 class Computation(Protocol):

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._autograd import has_memory
-from .._positions.recursion import SpatialRecursion
-from .._progress import Progress
-from .generated_blocks import BlockRunner, BlockTile
+from .._recursions.positions.recursion import SpatialRecursion
+from .._support.autograd import has_memory
+from .._support.progress import Progress
+from .jit.blocks.tile import BlockRunner, BlockTile
 from .recomputed import Computation
 from .tiles import Tile, Tiling, tile_budget
 

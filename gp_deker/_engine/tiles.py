@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._memory import allocate
 from .._numerics.stages import Runner
-from .._positions.recursion import AnyRecursion
-from .._precision import full_precision
+from .._recursions.positions.recursion import AnyRecursion
+from .._support.memory import allocate
+from .._support.precision import full_precision
 from .packing import Packing
 
 # On a CPU a tile's temporaries should stay in cache, and all its layers, kept for backward, in about 100 MB.

@@ -7,17 +7,19 @@ import torch
 from gpytorch.models import ExactGP
 from sklearn.exceptions import ConvergenceWarning
 
-from .._checks import check_count
 from .._engine.policy import choosing_by_size
-from .._models import check_model
-from .._precision import full_precision
-from .._progress import allowing_bars
+from .._saved import saved_as
+from .._support.checks import check_count
+from .._support.model_checks import check_model
+from .._support.precision import full_precision
+from .._support.progress import allowing_bars
 from .diagnostics import calls_everything_noise, warn_if_inducing_points_round
 from .likelihood import evidence
 from .optimize import Optimizer
 from .search import THOROUGH
 
 
+@saved_as("fit result")
 @dataclass(frozen=True)
 class FitResult:
     """What :func:`fit` reached."""

@@ -7,10 +7,10 @@ from gpytorch.kernels import InducingPointKernel
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._checks import rounding_remedy
-from .._dependencies.lazy_kernels import diagonal
-from .._dependencies.threads import GLOBAL_STATE_LOCK
-from .._warnings import warn_numerical
+from .._support.checks import rounding_remedy
+from .._support.lazy_kernels import diagonal
+from .._support.threads import GLOBAL_STATE_LOCK
+from .._support.warnings import warn_numerical
 from .likelihood import training_prior
 from .start import target_variance
 

@@ -20,12 +20,12 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-from .._dependencies.lazy_kernels import evaluate
-from .._dependencies.private_names import is_interleaved
-from .._dependencies.threads import GLOBAL_STATE_LOCK
 from .._engine.columns import Columns
-from .._memory import require_memory
-from .._models import check_targets, missing_targets
+from .._support.lazy_kernels import evaluate
+from .._support.memory import require_memory
+from .._support.model_checks import check_targets, missing_targets
+from .._support.private_names import is_interleaved
+from .._support.threads import GLOBAL_STATE_LOCK
 
 #: What a trial point may raise, and an optimiser backs off from. A warning is raised if the user's filters say so.
 NUMERICAL_FAILURES = (NanError, NotPSDError, torch.linalg.LinAlgError, NumericalWarning)

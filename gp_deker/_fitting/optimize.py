@@ -13,8 +13,8 @@ from scipy.optimize import Bounds
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._dependencies.threads import single_threaded_scipy
-from .._warnings import silenced
+from .._support.threads import single_threaded_scipy
+from .._support.warnings import silenced
 from .coordinates import Coordinates, Vector
 from .likelihood import NUMERICAL_FAILURES, evidence
 from .search import NOISY, Patience, Search

@@ -11,7 +11,7 @@ from gpytorch.means import ConstantMean, Mean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._dependencies.lazy_kernels import diagonal
+from .._support.lazy_kernels import diagonal
 from ..kernels import DEKERKernel
 from ..kernels._base import RecursiveKernel, own_kernels
 from ..kernels._hyperparameter import learnable_value

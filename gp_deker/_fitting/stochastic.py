@@ -6,9 +6,9 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._dependencies.private_names import submatrix
-from .._dependencies.settings import SolverOptions
 from .._solvers.conjugate_gradients import ConjugateGradients, is_iterative
+from .._support.private_names import submatrix
+from .._support.settings import SolverOptions
 from .likelihood import exact_log_density
 
 _MAX_SUBSET = 2000

@@ -8,10 +8,11 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._autograd import first_order
-from .._checks import Train, check_finite, check_momentum, check_number, check_train
-from .._models import check_targets
+from .._saved import Saved
 from .._solvers.lazy_covariance import LazyCovariance, Moments
+from .._support.autograd import first_order
+from .._support.checks import Train, check_choice, check_finite, check_momentum, check_number
+from .._support.model_checks import check_targets
 from .dynamics import Dynamics, Forecast, Projection
 from .eigenbasis import Decomposition, EigenDynamics
 from .krylov import KrylovDynamics
@@ -21,7 +22,7 @@ from .snapshot import Snapshot
 from .stopping import best_amount
 
 
-class GradientFlow:
+class GradientFlow(Saved):
     """What an ensemble of infinitely wide networks predicts while it trains on the loss ``Σ(f - y)²/(2n)``.
 
     This is the distribution of Lee et al. The mean, kernel, data and noise are read from the model, as in eval mode, at
@@ -46,6 +47,7 @@ class GradientFlow:
 
     _decomposition: Decomposition | None = None
     _krylov: KrylovDynamics | None = None
+    _CACHES = "_decomposition", "_krylov"
     # The default also serves flows that were pickled without it.
     _momentum = 0.0
 
@@ -58,7 +60,7 @@ class GradientFlow:
         *,
         momentum: float = 0.0,
     ) -> None:
-        self._model, self._train, self._noise = model, check_train(train), _check_noise(noise)
+        self._model, self._train, self._noise = model, check_choice("train", train, Train), _check_noise(noise)
         self.learning_rate, self.momentum = learning_rate, momentum
         # An unsupported model is refused here, and not at the first call.
         Snapshot(model, train, self._noise)
@@ -157,10 +159,6 @@ class GradientFlow:
 
         amount = best_amount(losses, self._descent(dynamics), dynamics.eigenvalue_range, tolerance=1e-9 * y.numel())
         return round(amount) if discrete and amount < math.inf else amount
-
-    def __getstate__(self) -> dict[str, object]:
-        # The latest Lanczos run may hold an autograd graph, which cannot be copied.
-        return {name: value for name, value in vars(self).items() if name != "_krylov"}
 
     def _dynamics(self) -> Dynamics:
         snapshot = Snapshot(self._model, self._train, self._noise)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._memory import require_memory
 from .._solvers.lazy_covariance import chunk_size
+from .._support.memory import require_memory
 from .dynamics import Dynamics
 from .schedule import Schedule
 from .snapshot import Snapshot

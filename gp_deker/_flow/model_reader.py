@@ -13,9 +13,9 @@ from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from .._checks import check_finite
-from .._dependencies.threads import GLOBAL_STATE_LOCK
-from .._models import check_model
+from .._support.checks import check_finite
+from .._support.model_checks import check_model
+from .._support.threads import GLOBAL_STATE_LOCK
 
 
 class Inputs(NamedTuple):

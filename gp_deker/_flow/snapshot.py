@@ -11,12 +11,12 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from .._autograd import refuse_forward_mode
-from .._checks import Train
-from .._dependencies.lazy_kernels import diagonal, evaluate, unscaled
-from .._dependencies.settings import SolverOptions
-from .._dependencies.threads import GLOBAL_STATE_LOCK
-from .._models import check_targets, missing_targets
+from .._support.autograd import refuse_forward_mode
+from .._support.checks import Train
+from .._support.lazy_kernels import diagonal, evaluate, unscaled
+from .._support.model_checks import check_targets, missing_targets
+from .._support.settings import SolverOptions
+from .._support.threads import GLOBAL_STATE_LOCK
 from ..kernels._base import own_kernels
 from ..kernels._training import TrainableKernel
 from .model_reader import Inputs, observation_noise, training_prior

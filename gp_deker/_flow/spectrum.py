@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import value_and_slope
+from .._saved import saved_as
+from .._support.autograd import value_and_slope
 from .schedule import Schedule
 
 
+@saved_as("spectrum")
 @dataclass(frozen=True)
 class Spectrum:
     """``matrix = vectors · diag(values) · vectorsᵀ``. The decomposition is a constant to autograd.

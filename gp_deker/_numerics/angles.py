@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._autograd import recomputed
+from .._support.autograd import recomputed
 from .records import Record, map_tensors
 
 # Near pairs are recomputed from their coordinates, at most this many numbers at a time.

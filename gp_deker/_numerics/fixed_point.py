@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._autograd import value_and_slope
-from .._warnings import warn_numerical
+from .._support.autograd import value_and_slope
+from .._support.warnings import warn_numerical
 from .plain import PlainRunner, with_value
 from .records import detached
 from .stages import EAGER, Runner, Stage

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._network.layer import DataMoments, Hyperparameters, Layer, PairState, RowState
 from .._numerics.angles import Embedding, embed
 from .._numerics.magnify import Zoom, magnified_versine, squared_separation
 from .._numerics.pair import GaussianPair, safe_sqrt
@@ -15,7 +16,6 @@ from ..activations._base import Integrals, Nonlinearity
 from ..data_maps import DataMap
 from ..families import Family
 from .equilibrium import Equilibrium
-from .layer import DataMoments, Hyperparameters, Layer, PairState, RowState
 from .recursion import Recursion
 
 

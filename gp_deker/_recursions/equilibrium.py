@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._network.layer import Hyperparameters, Layer, PairState, RowState
 from .._numerics.fixed_point import Point, Solution, solve
 from .._numerics.pair import safe_sqrt
 from .._numerics.plain import PlainRunner
 from .._numerics.stages import Runner
-from .layer import Hyperparameters, Layer, PairState, RowState
 from .ties import hold_ties
 
 

@@ -1,19 +1,22 @@
 """Kernel values with second and forward-mode derivatives, and an error where those do not exist."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._memory import require_memory
-from .._numerics.angles import Angles, Embedding, gather_pairs, rough_angles
+from .._network.layer import as_columns
+from .._network.spatial import Input
+from .._numerics.angles import Angles, Embedding, embed, exact_angles, gather_pairs, rough_angles
 from .._numerics.plain import PlainRunner, with_value
 from .._numerics.records import detached, map_tensors
-from .._precision import full_precision
-from .layer import as_columns
-from .recursion import Recursion
+from .._support.memory import require_memory
+from .._support.precision import full_precision
+from .positions.recursion import AnyRecursion, SpatialRecursion, SpatialRows
+from .recursion import Recursion, Rows
 
 # About this many numbers are kept for each entry in each ReLU layer's worth of work.
 _NUMBERS_FOR_AN_ENTRY = 100
@@ -29,32 +32,55 @@ _AT_ZERO = (
 
 
 def plain_entries(
-    recursion: Recursion, x1: Tensor, x2: Tensor, hyperparameters: Mapping[str, Tensor], *, diag: bool
+    recursion: AnyRecursion, x1: Tensor, x2: Tensor, hyperparameters: Mapping[str, Tensor], *, diag: bool
 ) -> Tensor:
     """The matrix or its paired entries, all at once. A derivative in forward mode raises if it crosses a cusp."""
-    recursion, run = replace(recursion, needs_exact_angles=True), PlainRunner()
+    # Paired entries are a batch of 1 x 1 matrices.
+    paired = partial(map_tensors, lambda term: term.unsqueeze(-2) if diag else term)
     with full_precision(x1.device):
-        left, _ = recursion.solve_rows(x1, hyperparameters, run)
-        right = left if x2 is x1 else recursion.solve_rows(x2, hyperparameters, run)[0]
-        if diag:
-            left, right = map_tensors(lambda term: term.unsqueeze(-2), (left, right))
-        check_memory(recursion.cost, left.like, right.like)
-        angles = _angles(recursion, left.embedding, right.embedding)
-        source = None if left.source is None or right.source is None else _angles(recursion, left.source, right.source)
-        state = recursion.start(angles, source)._replace(plain=run)
-        values = recursion.values(state, left.terms, as_columns(right.terms), run)
-        refuse_where_undefined(run, left.embedding, right.embedding, angles, biased=recursion.input.biased)
+        if isinstance(recursion, SpatialRecursion):
+            rows = tuple(recursion.plain_rows(x, hyperparameters) for x in (x1, x2))
+            values = _of_branches(
+                recursion, *paired((rows, tuple(x / hyperparameters["lengthscale"] for x in (x1, x2))))
+            )
+        else:
+            recursion, run = replace(recursion, needs_exact_angles=True), PlainRunner()
+            sides = [paired(recursion.solve_rows(x, hyperparameters, run)[0]) for x in ([x1] if x1 is x2 else [x1, x2])]
+            values = _of_layers(recursion, sides[0], sides[-1], run)
     return values[..., 0, 0] if diag else values
 
 
-def check_memory(cost: int, left: Tensor, right: Tensor) -> None:
+def _of_layers(recursion: Recursion, left: Rows, right: Rows, run: PlainRunner) -> Tensor:
+    _check_memory(recursion.cost, left.like, right.like)
+    angles = _angles(recursion, left.embedding, right.embedding)
+    source = None if left.source is None or right.source is None else _angles(recursion, left.source, right.source)
+    values = recursion.values(
+        recursion.start(angles, source)._replace(plain=run), left.terms, as_columns(right.terms), run
+    )
+    _refuse_where_undefined(run, left.embedding, right.embedding, angles, biased=recursion.input.biased)
+    return values
+
+
+def _of_branches(recursion: SpatialRecursion, rows: Sequence[SpatialRows], inputs: Sequence[Tensor]) -> Tensor:
+    """For a network with no positions, in which several layers read the inputs."""
+    _check_memory(recursion.cost, *inputs)
+    values, one = recursion.entries(rows[0], rows[1], run := PlainRunner()), inputs[0].new_ones(())
+    # A branch that reads only some of the features has its cusps where those are equal.
+    for features in {node.features for node in recursion.nodes if isinstance(node, Input)}:
+        left, right = (embed(x[..., features], one, one if recursion.biased else None) for x in inputs)
+        angles = exact_angles(*detached((left, right)), biased=recursion.biased, homogeneous=True)
+        _refuse_where_undefined(run, left, right, angles, biased=recursion.biased)
+    return values
+
+
+def _check_memory(cost: int, left: Tensor, right: Tensor) -> None:
     """For the entries between these two sets of rows."""
     entries = torch.broadcast_shapes(left[..., :1].shape, right[..., :1].mT.shape).numel()
     needed = _NUMBERS_FOR_AN_ENTRY * entries * cost * left.element_size()
     require_memory(needed, left.device, f"A higher derivative of {entries} kernel values", "Take fewer rows at a time.")
 
 
-def refuse_where_undefined(
+def _refuse_where_undefined(
     run: PlainRunner, left: Embedding, right: Embedding, angles: Angles, *, biased: bool
 ) -> None:
     """After an evaluation, in which the runner has seen whether there is a cusp."""

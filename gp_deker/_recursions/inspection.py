@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._network.layer import PairState, as_columns
 from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER
-from .layer import PairState, as_columns
+from .._saved import saved_as
 from .recursion import Recursion
 
 
+@saved_as("fixed-point report")
 @dataclass(frozen=True)
 class FixedPointReport:
     """The worst case over all pairs of rows."""

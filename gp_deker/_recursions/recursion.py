@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from .._network.layer import Hyperparameters, Layer, PairState, RowState, as_columns, check_accuracy
 from .._numerics.angles import Angles, Embedding, exact_angles, gather_pairs, rough_angles
 from .._numerics.fixed_point import Solution
 from .._numerics.pair import safe_sqrt
 from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER, Runner, Step
-from .._precision import full_precision
+from .._support.precision import full_precision
 from .equilibrium import Equilibrium
-from .layer import Hyperparameters, Layer, PairState, RowState, as_columns, check_accuracy
 from .ties import LayerStage, is_chaotic, start_state
 
 
@@ -83,7 +84,7 @@ class Recursion:
     #: How many entries are computed at a time for one pair of rows. A network with positions has more.
     block_entries = 1
 
-    @property
+    @cached_property
     def cost(self) -> int:
         """Work and autograd memory per entry, in ReLU layers."""
         return max(1, sum(layer.cost for layer in self.layers) + (self.equilibrium.cost if self.equilibrium else 0))
@@ -118,7 +119,7 @@ class Recursion:
         hyperparameters = run.inline(Hyperparameters.of, others)
         embedding, source = run.inline(self.input.embed, x, values["lengthscale"], hyperparameters)
         stays_zero = None if self.input.biased else run.inline(_is_zero_row, embedding.offset)
-        added = embedding.norm if self._starts_from_source else embedding.offset if source is None else source.norm
+        added = embedding.norm if self._starts_from_source else None if source is None else source.norm
         state = RowState(embedding.norm, stays_zero, source_std=added)
         layer_terms = []
         for layer in self.layers:

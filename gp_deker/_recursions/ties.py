@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._network.layer import Hyperparameters, Layer, PairState, RowState, as_columns
 from .._numerics.angles import Angles
 from .._numerics.plain import with_value
 from .._numerics.records import map_tensors
-from .layer import Layer, PairState, as_columns
 
 # Below this amplification, the rounding error of a small versine stays within a thousand roundings of the result.
 _HARMLESS_GAIN = 1e3
+# A covariance that is a sum over a window's places and channels is off by a few roundings.
+_ROUNDINGS_OF_A_SUM = 8
 
 
 def start_state(angles: Angles) -> PairState:
@@ -32,6 +34,27 @@ def hold_ties(state: PairState) -> PairState:
     if state.opposite is not None:
         versine = versine.masked_fill(state.opposite & (versine > 2 - 32 * torch.finfo(versine.dtype).eps), 2.0)
     return state._replace(versine=versine if state.plain is None else with_value(state.versine, versine))
+
+
+@dataclass(frozen=True)
+class HoldTies(Layer):
+    """Goes before an activation that would amplify a rounding error at correlation ±1.
+
+    :param by_rounding: Whether to take all that is within rounding of ±1 for ±1, as for equal patches of two images.
+    """
+
+    by_rounding: bool
+
+    def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, None]:
+        return state, None
+
+    def pairs(self, state: PairState, left: None, right: None) -> PairState:
+        state = hold_ties(state)
+        if not self.by_rounding:
+            return state
+        versine, margin = state.versine, _ROUNDINGS_OF_A_SUM * torch.finfo(state.versine.dtype).eps
+        held = versine.masked_fill(versine < margin, 0).masked_fill(versine > 2 - margin, 2)
+        return state._replace(versine=held if state.plain is None else with_value(versine, held))
 
 
 @dataclass(frozen=True)

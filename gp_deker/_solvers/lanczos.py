@@ -8,7 +8,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._memory import total_bytes
+from .._support.memory import total_bytes
 
 # The projected matrix is decomposed again and again, which beyond this size takes longer than the products.
 _MAX_BASIS = 6144

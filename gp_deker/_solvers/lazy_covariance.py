@@ -9,8 +9,8 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, RootLinearOperator
 from torch import Tensor
 
-from .._autograd import first_order
-from .._memory import require_memory
+from .._support.autograd import first_order
+from .._support.memory import require_memory
 
 _CHUNK_ENTRIES = 2**22
 # An iterative solve pays for the whole kernel matrix at each step, however few its columns.

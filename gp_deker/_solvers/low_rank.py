@@ -7,7 +7,7 @@ from linear_operator import LinearOperator
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
-from .._dependencies.lazy_kernels import diagonal, evaluate
+from .._support.lazy_kernels import diagonal, evaluate
 
 _BLOCKS = 16
 

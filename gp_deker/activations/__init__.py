@@ -6,6 +6,7 @@ derivative of :math:`E[\phi(u)\phi(v)]` in k.
 """
 
 from .._numerics.pair import GaussianPair
+from .._saved import publish as _publish
 from ._base import Activation
 from ._elementwise import Elementwise
 from ._piecewise_linear import Abs, Identity, LeakyReLU, ReLU
@@ -25,3 +26,4 @@ __all__ = [
     "Sin",
     "Tanh",
 ]
+_publish(globals())

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._component import Component
 from .._numerics.pair import GaussianPair, safe_sqrt
+from .._support.component import Component
 from ._quadrature import hermite_rule
 
 

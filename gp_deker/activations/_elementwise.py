@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._autograd import value_and_slope
-from .._component import built_in
 from .._numerics.pair import GaussianPair, safe_sqrt
-from .._warnings import warn_numerical
+from .._support.autograd import value_and_slope
+from .._support.component import built_in
+from .._support.warnings import warn_numerical
 from ._base import Activation, Integrals
 from ._closed_forms import closed_form_of
 from ._quadrature import hermite_rule

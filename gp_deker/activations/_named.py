@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from .._component import resolve
+from .._support.component import resolve
 from ._base import Activation
 from ._closed_forms import NAMED, closed_form_of
 from ._elementwise import Elementwise

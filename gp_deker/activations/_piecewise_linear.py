@@ -7,8 +7,8 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._component import built_in
 from .._numerics.pair import GaussianPair
+from .._support.component import built_in
 from ._base import Activation
 
 

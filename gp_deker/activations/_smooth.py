@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._component import built_in
 from .._numerics.pair import GaussianPair
+from .._support.component import built_in
 from ._base import Activation
 
 # tanh z ≈ Σ weight·erf(slope·z). The sum is itself an activation, so its kernel is positive semi-definite.

@@ -2,31 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, ClassVar
 
 import torch
 from sklearn.base import BaseEstimator
-
-
-class SavedEstimator(BaseEstimator):
-    """Its pickles carry a format number."""
-
-    _FORMAT: ClassVar[int]
-    _NOUN: ClassVar[str]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_format": self._FORMAT}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if (saved := state.pop("_format")) > self._FORMAT:
-            raise RuntimeError(f"This {self._NOUN} has format {saved}, from a newer gp_deker. Upgrade to load it.")
-        super().__setstate__(state)
-        if saved < self._FORMAT:
-            self._upgrade()
-
-    def _upgrade(self) -> None:
-        """Turn the attributes of an earlier format into today's."""
-        raise NotImplementedError
 
 
 @contextlib.contextmanager

@@ -9,10 +9,11 @@ import numpy as np
 from gpytorch.kernels import Kernel
 from sklearn.base import BaseEstimator
 
+from .._saved import saved_as
 from ..kernels import EmpiricalNTKernel
-from ..kernels._module import ModuleKernel
+from ..kernels._network import NetworkKernel
 from ._cells import as_numbers
-from ._images import ChannelStandardizer, ImageWhitener, Layout, are_images, read_images
+from ._images import ChannelStandardizer, ImageLayout, ImageWhitener, are_images, read_images
 from ._table import Array, Column, read_table
 
 #: Images, or a table's columns.
@@ -43,20 +44,22 @@ def takes_columns(kernel: Kernel) -> bool:
 
 def is_convolutional(kernel: Kernel) -> bool:
     """Whether any part of it reads positions."""
-    parts = (part for part in kernel.modules() if isinstance(part, ModuleKernel))
-    return any(node.grid != (1, 1) for part in parts for node in part._description.nodes)
+    return any(isinstance(part, NetworkKernel) and part._description.has_positions for part in kernel.modules())
 
 
+@saved_as("preparation")
 @dataclass(frozen=True)
 class Preparation:
-    layout: Layout
+    layout: ImageLayout
     #: ``None`` leaves the inputs as they are.
     scaling: Callable[[Array], Array] | None
 
     @classmethod
     def whitening(cls, images: Array) -> "Preparation":
-        layout = Layout.guessed(images.shape[1:])
-        return cls(layout, ImageWhitener()._fit(layout.for_torch(images), Layout(layout.shape, layout.shape)).transform)
+        layout = ImageLayout.guessed(images.shape[1:])
+        return cls(
+            layout, ImageWhitener()._fit(layout.for_torch(images), ImageLayout(layout.shape, layout.shape)).transform
+        )
 
     @classmethod
     def for_kernel(cls, kernel: Kernel, x: Array) -> "Preparation":
@@ -64,12 +67,12 @@ class Preparation:
         for part in kernel.modules():
             if isinstance(part, EmpiricalNTKernel):
                 # A network has to get its inputs as they were when it was trained.
-                return cls(Layout.of(given, part.input_shape or (math.prod(given),)), None)
-            if isinstance(part, ModuleKernel) and part.active_dims is None:
-                layout = Layout.of(given, part.input_shape)
+                return cls(ImageLayout.of(given, part.input_shape or (math.prod(given),)), None)
+            if isinstance(part, NetworkKernel) and part.input_shape is not None and part.active_dims is None:
+                layout = ImageLayout.of(given, part.input_shape)
                 axis = 1 + part._description.channel_axis if len(layout.shape) > 1 else None
                 return cls(layout, ChannelStandardizer.of(layout.for_torch(x), axis))
-        return cls(Layout(given, given), ChannelStandardizer.of(x, None))
+        return cls(ImageLayout(given, given), ChannelStandardizer.of(x, None))
 
     def __call__(self, inputs: Inputs) -> Array:
         x = self.layout.for_torch(as_array(inputs))

@@ -7,22 +7,22 @@ import numpy as np
 import torch
 from gpytorch.kernels import Kernel, ScaleKernel
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, check_random_state
 from torch import Tensor
 from typing_extensions import Self
 
-from .._checks import check_count
-from .._component import list_choices
-from .._dependencies.lazy_kernels import diagonal, evaluate, lazy_matrix
 from .._engine.policy import choosing_by_size
-from .._memory import require_memory
-from .._precision import full_precision
-from .._progress import allowing_bars
+from .._saved import Saved
+from .._support.checks import check_choice, check_count
+from .._support.lazy_kernels import diagonal, evaluate, lazy_matrix
+from .._support.memory import require_memory
+from .._support.precision import full_precision
+from .._support.progress import allowing_bars
 from ..kernels import NTKernel
 from ._architectures import ARCHITECTURES, default_architecture, kernel_named
-from ._base import SavedEstimator, check_device, forget_fit, keeping_earlier_fit
+from ._base import check_device, forget_fit, keeping_earlier_fit
 from ._class_inputs import Inputs, Preparation, as_array, is_convolutional, read_inputs, takes_columns
 from ._encoding import Encoding
 from ._fitter import Fitter
@@ -39,7 +39,7 @@ _ROWS_IN_A_CHUNK = 2048
 _LABELS_FOR_A_NUMBER = 5
 
 
-class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
+class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
     """Gaussian process regression on one-hot labels, with probabilities calibrated by leave-one-out predictions.
 
     All classes share one kernel matrix and one eigendecomposition. ``X`` is a table, or an array of images with
@@ -69,8 +69,6 @@ class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
         classifier = InfiniteWidthClassifier().fit(digits.images[:50], digits.target[:50])
         probabilities = classifier.predict_proba(digits.images[50:60])
     """
-
-    _FORMAT, _NOUN = 1, "classifier"
 
     def __init__(
         self,
@@ -170,8 +168,8 @@ class InfiniteWidthClassifier(ClassifierMixin, SavedEstimator):
                 return kernel, Preparation.for_kernel(kernel, as_array(inputs))
             encoding = Encoding.of(inputs, by_position=go_by_position(choice, len(inputs)))
             return build_kernels(choice, rows, encoding.sources)[0], encoding
-        if choice is not None and choice not in ARCHITECTURES:
-            raise ValueError(f"Unknown kernel={choice!r}. {list_choices(choice, ARCHITECTURES)}, or a GPyTorch kernel.")
+        if choice is not None:
+            check_choice("kernel", choice, ARCHITECTURES, ", or a GPyTorch kernel")
         if isinstance(inputs, list):
             raise ValueError(f"kernel={choice!r} needs images. Pass X.reshape(-1, height, width), with any channels.")
         preparation = Preparation.whitening(inputs)

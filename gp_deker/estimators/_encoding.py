@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.preprocessing import OneHotEncoder
 
-from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._saved import saved_as
+from .._support.threads import GLOBAL_STATE_LOCK
 from ._cells import as_numbers, kind_of
 from ._levels import as_levels, levels_in, spellings
 from ._standardizer import Standardizer, is_wide, varies
@@ -20,6 +21,7 @@ _MAX_LEVELS = 100
 _MAX_LONE_LEVELS = 20
 
 
+@saved_as("quantity")
 @dataclass(frozen=True)
 class Quantity:
     """A number, a date or a duration. If any training cell is missing, a second feature says which."""
@@ -44,6 +46,7 @@ class Quantity:
         return np.column_stack([np.where(missing, self.fill, values), missing])[:, : len(self.is_indicator)]
 
 
+@saved_as("levels")
 @dataclass(frozen=True)
 class Levels:
     """A feature for each level, and one for all unseen levels, which are then as unlike the others as any level is."""
@@ -61,6 +64,7 @@ class Levels:
         return np.column_stack([known, 1 - known.sum(1)])
 
 
+@saved_as("encoding")
 @dataclass(frozen=True)
 class Encoding:
     #: For each column. One that is constant in training has ``None``, and no feature.

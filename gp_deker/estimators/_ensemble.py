@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._posterior import Spread
+from .._saved import saved_as
+from .._solvers.posterior import Spread
 from ._kernels import relevances
 from ._member import Member, Noise
 from ._mixture import mix, stacking_weights
@@ -28,6 +29,7 @@ class Gaussian(NamedTuple):
         return _plus_diagonal(self.signal, self.noise * include_noise)
 
 
+@saved_as("ensemble")
 class Ensemble:
     """Weighs conditioned members and scales their variance, both by their leave-one-out predictions.
 

@@ -10,9 +10,9 @@ from linear_operator.utils.errors import NotPSDError
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 
-from .._dependencies.lazy_kernels import unscaled
 from .._fitting.optimize import Optimizer
 from .._fitting.search import Patience
+from .._support.lazy_kernels import unscaled
 from ._kernels import tied_lengthscales
 
 

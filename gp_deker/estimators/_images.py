@@ -11,8 +11,9 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 from typing_extensions import Self
 
-from .._checks import check_number
-from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._saved import Saved, saved_as
+from .._support.checks import check_number
+from .._support.threads import GLOBAL_STATE_LOCK
 from ._standardizer import Standardizer
 from ._table import Array
 
@@ -31,15 +32,16 @@ def are_images(inputs: Any) -> bool:
     return len(getattr(inputs, "shape", ())) > 2 or np.asarray(first, dtype=object).ndim > 1
 
 
+@saved_as("image layout")
 @dataclass(frozen=True)
-class Layout:
+class ImageLayout:
     """The shape of one of a user's images, and the shape that torch takes it in, with the channels first."""
 
     given: tuple[int, ...]
     shape: tuple[int, ...]
 
     @classmethod
-    def guessed(cls, given: tuple[int, ...]) -> "Layout":
+    def guessed(cls, given: tuple[int, ...]) -> "ImageLayout":
         if len(given) == 2:
             return cls(given, (1, *given))
         if len(given) != 3 or (given[0] <= _MOST_CHANNELS) == (given[2] <= _MOST_CHANNELS):
@@ -50,7 +52,7 @@ class Layout:
         return cls(given, given if given[0] <= _MOST_CHANNELS else (given[2], *given[:2]))
 
     @classmethod
-    def of(cls, given: tuple[int, ...], shape: tuple[int, ...]) -> "Layout":
+    def of(cls, given: tuple[int, ...], shape: tuple[int, ...]) -> "ImageLayout":
         """For a kernel that takes this shape."""
         without_ones = [tuple(size for size in each if size > 1) for each in (given, shape)]
         is_flattened = 1 in (len(given), len(shape)) and math.prod(given) == math.prod(shape)
@@ -76,6 +78,7 @@ class Layout:
         return np.moveaxis(images, 1, -1) if self._has_channels_last else images.reshape(-1, *self.given)
 
 
+@saved_as("channel scaling")
 @dataclass(frozen=True)
 class ChannelStandardizer:
     """One centre and one scale for each channel, since a convolution compares one position with another."""
@@ -96,7 +99,7 @@ class ChannelStandardizer:
         return np.moveaxis(self.columns(np.moveaxis(images, axis, -1)), -1, axis)
 
 
-class ImageWhitener(TransformerMixin, BaseEstimator):
+class ImageWhitener(TransformerMixin, Saved, BaseEstimator):
     """Standardises each image, and then evens out the training images' power over frequencies and channels.
 
     It is ZCA whitening with one small covariance matrix for each frequency of the cosine transform. Unlike the pixels'
@@ -118,9 +121,9 @@ class ImageWhitener(TransformerMixin, BaseEstimator):
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Measure the power of the images ``X``. ``y`` is ignored."""
         images = read_images(X)
-        return self._fit(images, Layout.guessed(images.shape[1:]))
+        return self._fit(images, ImageLayout.guessed(images.shape[1:]))
 
-    def _fit(self, images: Array, layout: Layout) -> Self:
+    def _fit(self, images: Array, layout: ImageLayout) -> Self:
         regularization = check_number("regularization", self.regularization, allow_zero=False)
         spectra = _spectra(layout.for_torch(images))
         power, directions = np.linalg.eigh(np.einsum("nchw,ndhw->hwcd", spectra, spectra) / len(images))

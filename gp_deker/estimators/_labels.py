@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
-from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._support.threads import GLOBAL_STATE_LOCK
 from ._levels import name_of, spellings
 from ._table import is_missing
 

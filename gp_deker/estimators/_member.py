@@ -8,10 +8,11 @@ import torch
 from gpytorch.kernels import InducingPointKernel, ScaleKernel
 from gpytorch.means import ConstantMean
 
-from .._dependencies.lazy_kernels import lazy_matrix, unscaled
-from .._dependencies.settings import SolverOptions
 from .._flow import GradientFlow
-from .._posterior import CholeskyPosterior, InducingPosterior, IterativePosterior, LeftOut, Posterior, Spread
+from .._saved import saved_as
+from .._solvers.posterior import CholeskyPosterior, InducingPosterior, IterativePosterior, LeftOut, Posterior, Spread
+from .._support.lazy_kernels import lazy_matrix, unscaled
+from .._support.settings import SolverOptions
 from ..kernels import NTKernel
 from ._fitter import Fitter
 from ._kernels import tied_lengthscales
@@ -32,6 +33,7 @@ class Latent(NamedTuple):
     spread: Array | None
 
 
+@saved_as("noise")
 class Noise(NamedTuple):
     """The variances of two parts of the noise: what repeats have in common, and what differs among them."""
 
@@ -39,6 +41,7 @@ class Noise(NamedTuple):
     scatter: float
 
 
+@saved_as("member")
 class Member:
     """A GP whose hyperparameters are fitted on some rows, and that is then conditioned on all."""
 
@@ -147,4 +150,4 @@ class Member:
     def __getstate__(self) -> dict[str, Any]:
         # What a user's own calls have cached in the model may hold autograd graphs.
         self.model.train().eval()
-        return {name: value for name, value in vars(self).items() if name != "_flow"}
+        return vars(self)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
-from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._support.threads import GLOBAL_STATE_LOCK
 from ._table import Array
 
 

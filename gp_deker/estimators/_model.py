@@ -14,6 +14,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
+from .._saved import saved_as
 from ._repeats import NEAR, NOISE_FLOOR, MergedRows
 
 # Repeats count as independent until their evidence outweighs that of this many which are.
@@ -24,6 +25,7 @@ _USUAL_NOISE = 0.03
 _BLUR = 0.2
 
 
+@saved_as("model")
 class TabularGP(ExactGP):
     """A constant mean and a kernel."""
 
@@ -52,6 +54,7 @@ class OneHotGP(ExactGP):
         return MultivariateNormal(torch.zeros_like(x[..., 0]), self.covar_module(x))
 
 
+@saved_as("likelihood")
 class RowNoiseLikelihood(GaussianLikelihood):
     """``noise`` is that of a new row. Each training row has its own, in ``training_noise``."""
 

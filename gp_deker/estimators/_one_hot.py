@@ -8,7 +8,8 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from torch import Tensor
 
-from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._saved import saved_as
+from .._support.threads import GLOBAL_STATE_LOCK
 from ._table import Array
 
 # The noises that are tried, beside a kernel's variance of 1. The least is raised to the matrix's rounding errors.
@@ -26,6 +27,7 @@ class Scores(NamedTuple):
     variance: Array
 
 
+@saved_as("calibration")
 class Calibration(NamedTuple):
     """The logits are the scores times ``exp(sharpness)·(typical_variance/variance)^power``."""
 
@@ -50,6 +52,7 @@ class _Candidate(NamedTuple):
     calibration: Calibration
 
 
+@saved_as("one-hot regression")
 class OneHotRegression:
     """One eigendecomposition serves all classes, and every noise that is tried.
 

@@ -8,18 +8,19 @@ import torch
 from gpytorch.models import ExactGP
 from numpy.typing import ArrayLike
 from scipy.stats import norm
-from sklearn.base import RegressorMixin, clone
+from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, check_random_state
 from typing_extensions import Self
 
-from .._checks import check_count, check_number, check_quantiles, deviations_of_interval
 from .._engine.policy import choosing_by_size
-from .._memory import require_memory
-from .._posterior import Spread
-from .._precision import full_precision
-from .._progress import allowing_bars
-from ._base import SavedEstimator, check_device, forget_fit, keeping_earlier_fit
+from .._saved import Saved
+from .._solvers.posterior import Spread
+from .._support.checks import check_count, check_number, check_quantiles, deviations_of_interval
+from .._support.memory import require_memory
+from .._support.precision import full_precision
+from .._support.progress import allowing_bars
+from ._base import check_device, forget_fit, keeping_earlier_fit
 from ._encoding import Encoding
 from ._ensemble import Gaussian
 from ._fitter import Fitter
@@ -31,7 +32,6 @@ from ._table import Array, Column, read_amounts, read_numbers, read_table, split
 from ._training import train
 from ._transform import bent_above_zero
 from ._transform_choice import TransformName, choose_transform
-from ._upgrade import upgrade_regressor
 
 # Enough rows to tell one power of the target from the next.
 _ROWS_FOR_A_TRANSFORM = 500
@@ -39,7 +39,7 @@ _ROWS_FOR_A_TRANSFORM = 500
 _BEND = 0.1
 
 
-class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
+class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
     """Gaussian process regression with infinite-width kernels, calibrated by leave-one-out residuals.
 
     It encodes and standardises a table, fits each kernel by marginal likelihood in float64, and predicts with the
@@ -74,7 +74,6 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         mean, std = regressor.predict(x_test.numpy(), return_std=True)
     """
 
-    _FORMAT, _NOUN = 3, "regressor"
     #: Where the predictions of an untransformed target bend so as not to pass 0, if they do.
     _bend: float | None = None
 
@@ -252,9 +251,6 @@ class InfiniteWidthRegressor(RegressorMixin, SavedEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.multi_output = True
         return tags
-
-    def _upgrade(self) -> None:
-        upgrade_regressor(self)
 
     def _fit(self, columns: list[Column], y: Array, weights: Array, known: Array) -> None:
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)

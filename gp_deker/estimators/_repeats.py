@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from sklearn.neighbors import NearestNeighbors
 
-from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._saved import saved_as
+from .._support.threads import GLOBAL_STATE_LOCK
 from ._table import Array
 
 #: The least noise, as a fraction of the targets' variance.
@@ -47,6 +48,7 @@ class Measurements(NamedTuple):
         return Measurements(*(each[rows] for each in self))
 
 
+@saved_as("merged rows")
 @dataclass(frozen=True)
 class MergedRows:
     """The distinct rows of a table, each with the weighted mean of its targets."""

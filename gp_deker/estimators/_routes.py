@@ -1,18 +1,18 @@
 """Which way to predict for a number of rows, and whether it fits in memory."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 
-from .._component import list_choices
-from .._dependencies.lazy_kernels import evaluate, lazy_matrix
-from .._dependencies.settings import SolverOptions
 from .._engine.matrix_free import is_matrix_free
-from .._memory import require_memory, total_bytes
 from .._solvers.conjugate_gradients import preconditioner_rank
+from .._support.checks import check_choice
+from .._support.lazy_kernels import evaluate, lazy_matrix
+from .._support.memory import require_memory, total_bytes
+from .._support.settings import SolverOptions
 from ..kernels._base import own_kernels
 from ._kernels import build_kernels
 from ._table import Column, least_distinct_rows
@@ -26,8 +26,7 @@ _SPARSE = "route='sparse', which approximates, or route='matrix_free', which is 
 
 def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: int, device: torch.device) -> Route:
     """Resolve ``"auto"``, and refuse a route that cannot work before any time is spent on it."""
-    if route not in get_args(Route):
-        raise ValueError(f"Unknown route={route!r}. {list_choices(route, get_args(Route))}.")
+    check_choice("route", route, Route)
     count, inducing = len(kernels), min(inducing, rows)
     numbers = {
         "exact": (count + 2) * rows**2,

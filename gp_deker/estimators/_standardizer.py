@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from .._saved import saved_as
 from ._table import Array
 
 # A relative range that a few thousand roundings can leave, as in the differences of evenly spaced values.
 _ROUNDING = 1e-12
 
 
+@saved_as("scaling")
 @dataclass(frozen=True)
 class Standardizer:
     """A constant column becomes 0 whatever its later values, since the data say nothing of their effect."""

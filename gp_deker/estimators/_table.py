@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
-from .._dependencies.threads import GLOBAL_STATE_LOCK
-from .._memory import stored_table
+from .._support.memory import stored_table
+from .._support.threads import GLOBAL_STATE_LOCK
 
 Array = NDArray[np.float64]
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermevander
 from scipy.special import boxcox, factorial, inv_boxcox, roots_hermitenorm
 
+from .._saved import saved_as
 from ._table import Array
 
 #: What the transform's inverse stays above.
@@ -30,6 +31,7 @@ class Moments(NamedTuple):
     spread: Array
 
 
+@saved_as("power transform")
 @dataclass(frozen=True)
 class PowerTransform:
     """Box and Cox's transform of ``(y + shift)/scale``, while y is from ``low`` to ``high``.

@@ -2,12 +2,12 @@
 
 import copy
 from dataclasses import replace
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from gpytorch.kernels import ScaleKernel
 
-from .._component import list_choices
+from .._support.checks import check_choice
 from ._fitter import Fitter
 from ._member import Member
 from ._repeats import Measurements, MergedRows
@@ -62,8 +62,7 @@ def choose_transform(
 
 
 def _check(name: str, y: Array) -> None:
-    if name not in get_args(TransformName):
-        raise ValueError(f"Unknown target_transform={name!r}. {list_choices(name, get_args(TransformName))}, or None.")
+    check_choice("target_transform", name, TransformName, ", or None")
     if name != "auto" and (y.min() < 0 or (name == "log" and y.min() == 0)):
         raise ValueError(
             f"target_transform={name!r} cannot take the target {y.min():g} in row {y.argmin()}. Use 'auto', which "

@@ -7,7 +7,8 @@ import numpy as np
 from scipy.stats import chi2
 from sklearn.neighbors import NearestNeighbors
 
-from .._dependencies.threads import GLOBAL_STATE_LOCK
+from .._saved import saved_as
+from .._support.threads import GLOBAL_STATE_LOCK
 from ._table import Array
 
 _NEIGHBORS = 30
@@ -21,6 +22,7 @@ _LEVEL = 0.95
 _CORRECTIONS = 0.5, 2.0
 
 
+@saved_as("variance scale")
 @dataclass(frozen=True)
 class VarianceScale:
     """A factor on a predictive variance: the mean squared standardised residual of nearby training rows.

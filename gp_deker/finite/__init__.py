@@ -1,5 +1,6 @@
 """The finite-width networks and SGD runs whose limits the kernels are."""
 
+from .._saved import publish as _publish
 from ._empirical import empirical_nngp, empirical_ntk
 from ._linearized import LinearizedNetwork
 from ._network import Network
@@ -17,3 +18,4 @@ __all__ = [
     "sgd_gram",
     "train_ensemble",
 ]
+_publish(globals())

@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from .._checks import Train
-from ._module_network import ModuleNetwork
+from .._support.checks import Train
 from ._modules import check_inputs, linearize, readout_names, trained_names
 from ._network import Network
 
@@ -28,14 +27,8 @@ def empirical_nngp(network: nn.Module, x1: Tensor, x2: Tensor | None = None) -> 
         gram = empirical_nngp(network, x_test)
     """
     x2 = _second(network, x1, x2)
-    if isinstance(network, ModuleNetwork):
-        return network._prior_features(x1) @ network._prior_features(x2).mT
     if isinstance(network, Network):
-        covariance = empirical_ntk(network, x1, x2, train="readout")
-        if network.residual and len(network.weights) > 1:
-            below1, below2 = (network._last_units(x).hidden for x in (x1, x2))
-            covariance += (network.output_std * network.residual) ** 2 * below1 @ below2.mT / below1.size(-1)
-        return covariance
+        return network._prior_features(x1) @ network._prior_features(x2).mT
     linearization = linearize(network, readout_names(network, x1))
     readout = {name: linearization.tensors[name] for name in linearization.trained}
     variances = {name: each.square().mean().item() for name, each in readout.items()}

@@ -6,21 +6,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._autograd import outside_inference_mode
-from .._checks import check_count
-from .._memory import require_memory
-from .._recursions.network import Architecture
-from .._recursions.network_layers import FinitePass
+from .._saved import saved_as
+from .._support.autograd import outside_inference_mode
+from .._support.checks import check_count
+from .._support.memory import require_memory
 from ..kernels import DEKERKernel
 from ..kernels._base import RecursiveKernel
-from ..kernels._module import ModuleKernel
 from ..kernels._network import NetworkKernel
+from ._matrices import Matrix, run_network
 
 # The layers that stand in for a fixed point leave this much of their distance from it.
 _UNSETTLED = 0.005
 _MAX_LAYERS = 50
 
 
+@saved_as("random features")
 class RandomFeatures(torch.nn.Module):
     """``count`` features of a fully connected kernel, at its present hyperparameters whenever they are computed.
 
@@ -32,7 +32,7 @@ class RandomFeatures(torch.nn.Module):
 
     def __init__(self, kernel: RecursiveKernel, in_features: int, count: int) -> None:
         super().__init__()
-        if isinstance(kernel, ModuleKernel):
+        if isinstance(kernel, NetworkKernel) and kernel.input_shape is not None:
             raise NotImplementedError(
                 "A kernel from from_module has no random features. Sample from the posterior at fixed points."
             )
@@ -43,13 +43,14 @@ class RandomFeatures(torch.nn.Module):
         require_memory(needed, kernel.device, f"{count} random features", "Ask for fewer.")
 
         # A pass over no rows shows each matrix's shape.
-        self.draws = torch.nn.ParameterList()
+        shapes, like = [], kernel.raw_lengthscale
 
-        def draw(*shape: int) -> Tensor:
-            self.draws.append(torch.nn.Parameter(_even_normal(shape, kernel.raw_lengthscale), requires_grad=False))
-            return self.draws[-1]
+        def note_shape(*shape: int) -> Tensor:
+            shapes.append(shape)
+            return like.new_empty(shape)
 
-        self._unscaled(kernel.raw_lengthscale.new_empty(0, in_features), draw)
+        self._unscaled(like.new_empty(0, in_features), note_shape)
+        self.draws = torch.nn.ParameterList(_even_normal(shape, like) for shape in shapes).requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
         """``x`` has only the kernel's active columns."""
@@ -77,21 +78,16 @@ def _network_features(
     count: int,
     normal: Callable[..., Tensor],
 ) -> Tensor:
-    stds = {name: value.sqrt() for name, value in values.items() if name.endswith("_variance")}
-    architecture = Architecture(
-        kernel.activation, depth, kernel.residual, "bias_variance" in stds, "input_variance" in stds
-    )
+    description = kernel._fully_connected(depth)
+    variances = [values.get(f"{name}_variance") for name in ("weight", "bias", "input")]
+    matrices = [Matrix.of(layer, *variances) for layer in description.weights.values()]
 
     def outputs(step: Tensor | None) -> Tensor:
-        def apply_weights(inputs: Tensor) -> Tensor:
+        def multiply(layer: int, inputs: Tensor) -> Tensor:
             units = inputs @ normal(inputs.size(-1), count)
             return units if step is None else units + step * (inputs @ normal(inputs.size(-1), count))
 
-        network = FinitePass(rows / math.sqrt(rows.size(-1)), stds, apply_weights)
-        units = architecture.input.finite(network)
-        for layer in architecture.layers():
-            units = layer.finite(units, network)
-        return units
+        return run_network(description, matrices, rows, multiply)
 
     if kernel._train is None:
         return outputs(None)

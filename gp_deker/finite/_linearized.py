@@ -5,16 +5,17 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from .._autograd import outside_inference_mode
-from .._checks import Train, check_momentum, check_number
 from .._flow.schedule import Amount, Descent, Schedule
 from .._flow.spectrum import Spectrum
-from .._jacobians import Linearization
-from .._module_copies import copy_of, in_place_of
+from .._numerics.jacobians import Linearization
+from .._saved import Saved
+from .._support.autograd import outside_inference_mode
+from .._support.checks import Train, check_momentum, check_number
+from .._support.module_copies import copy_of, in_place_of
 from ._modules import check_inputs, linearize, matched_targets, trained_names
 
 
-class LinearizedNetwork:
+class LinearizedNetwork(Saved):
     """``f₀(x) + J(x)·Δθ`` around a copy of the network as it is now, trained on ``Σ(f - y)²/(2n)``.
 
     With ``Θ = J·Jᵀ`` on the training rows and ``r = Θ⁻¹(I - exp(-η·t·Θ/n))(f₀(X) - y)``, the weights move by

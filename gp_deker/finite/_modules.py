@@ -2,10 +2,10 @@
 
 from torch import Tensor, nn
 
-from .._checks import Train, check_finite, check_module, check_train
-from .._jacobians import Linearization, Snapshot
-from .._module_copies import is_trainable, tensors_of
-from ._description import check_rows
+from .._numerics.jacobians import Linearization, Snapshot
+from .._support.checks import Train, check_choice, check_finite, check_module
+from .._support.module_copies import is_trainable, tensors_of
+from ._inputs import check_rows
 from ._network import Network
 
 
@@ -31,7 +31,7 @@ def trained_names(network: nn.Module, train: Train, x: Tensor) -> list[str]:
     if isinstance(network, Network):
         return list(network._trained(train))
     names = [name for name, parameter in tensors_of(network).items() if is_trainable(parameter)]
-    if check_train(train) == "readout":
+    if check_choice("train", train, Train) == "readout":
         owner = readout_names(network, x)
         names = [name for name in names if name in owner]
     if not names:

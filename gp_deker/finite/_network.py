@@ -2,31 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.nn.functional import linear
 
-from .._checks import Train, check_count, check_train
-from .._dependencies.lazy_kernels import unscaled
-from .._memory import require_memory
-from .._recursions.network import Architecture
-from .._recursions.network_layers import FinitePass
-from ..kernels._module import ModuleKernel
+from .._saved import Saved
+from .._support.checks import Train, check_choice, check_count
+from .._support.memory import require_memory
 from ..kernels._network import NetworkKernel
-from ._description import InputScaling, finite_depth, unwrap
+from ._inputs import InputScaling, finite_depth, unwrap
+from ._matrices import Matrix, run_network
 
 
-class LastUnits(NamedTuple):
-    #: Those that the last layer reads, or the output if there is no hidden layer.
-    hidden: Tensor
-    #: ``... x 1``, before the kernel's output scale.
-    output: Tensor
-
-
-class Network(torch.nn.Module):
+class Network(Saved, torch.nn.Module):
     """A network with one output, in the parameterisation of an NNGP or NTK kernel.
 
     A fully connected kernel's layer computes ``√(w/fan_in)·W·φ(h) + √b·β + √(g/D)·U·x + a·h``, and ``weights[l]``
@@ -45,13 +35,6 @@ class Network(torch.nn.Module):
         outputs = network(x_test)
     """
 
-    def __new__(cls, kernel: Kernel | None = None, *args: Any, **kwargs: Any) -> "Network":
-        # That class derives from this one.
-        from ._module_network import ModuleNetwork
-
-        is_of_module = cls is Network and isinstance(kernel, Kernel) and isinstance(unscaled(kernel)[0], ModuleKernel)
-        return super().__new__(ModuleNetwork if is_of_module else cls)
-
     def __init__(
         self,
         kernel: Kernel,
@@ -63,49 +46,83 @@ class Network(torch.nn.Module):
     ) -> None:
         super().__init__()
         base, self.output_std = unwrap(kernel, NetworkKernel, "an NNGPKernel or an NTKernel")
-        depth = finite_depth(base.depth, "depth", depth, "layers")
-        width = check_count("width", width)
-        self.scaling = InputScaling(kernel, base, check_count("in_features", in_features))
-        self.activation, self.residual = base.activation, base.residual
-        self.weight_std, self.bias_std, self.input_std = (
-            variance.item() ** 0.5 for variance in (base.weight_variance, base.bias_variance, base.input_variance)
-        )
-
-        features = self.scaling.out_features
-        count = (max(0, depth - 1) * width + features + 1) * width if depth else features
-        what = f"A network of width {width} and depth {depth}"
-        require_memory(count * base.dtype.itemsize, base.device, what, "Lower the width or the depth.")
-
-        # A pass over no rows shows each matrix's number of columns.
+        if base.input_shape is None:
+            self._description = base._fully_connected(finite_depth(base.depth, "depth", depth, "layers"))
+        elif depth in (None, base.depth):
+            self._description = base._description
+        else:
+            raise ValueError(f"The kernel's module fixes its depth at {base.depth}. Leave depth={depth} out.")
+        width, self.scaling = check_count("width", width), InputScaling(kernel, base, in_features)
+        if base.input_shape is not None and self.scaling.out_features != math.prod(base.input_shape):
+            raise ValueError(
+                f"in_features={in_features} does not match the kernel's input_shape={base.input_shape}, which has "
+                f"{math.prod(base.input_shape)} features."
+            )
+        layers = self._description.weights.values()
+        variances = base.weight_variance, base.bias_variance, base.input_variance
+        self._matrices = list(map(Matrix.of, layers, *(each[0].expand(len(layers)).tolist() for each in variances)))
         self.weights = torch.nn.ParameterList()
-
-        def draw_weights(inputs: Tensor) -> Tensor:
-            shape = (1 if len(self.weights) == depth else width, inputs.size(-1))
-            self.weights.append(torch.randn(shape, generator=generator, dtype=base.dtype, device=base.device))
-            return inputs.new_empty(0, shape[0])
-
-        self._run_layers(self.scaling.lengthscale.new_empty(0, self.scaling.in_features), depth, draw_weights)
+        for matrix, shape in zip(self._matrices, self._shapes(width), strict=True):
+            normal = torch.randn(shape, generator=generator, dtype=base.dtype, device=base.device)
+            self.weights.append(normal.mul_(matrix.by_column("std", normal)))
 
     def forward(self, x: Tensor) -> Tensor:
         """The outputs for ``... x D`` inputs, with shape ``...``."""
-        return self.output_std * self._last_units(x).output.squeeze(-1)
-
-    def _trained_layers(self, train: Train) -> slice:
-        return slice(0 if check_train(train) == "all" else -1, None)
+        return self.output_std * self._run(x, self._multiply)[:, 0].view(x.shape[:-1])
 
     def _trained(self, train: Train) -> dict[str, Tensor]:
         """The parameters that a mode of training moves, by name."""
-        return dict(list(self.named_parameters())[self._trained_layers(train)])
+        layers = slice(0 if check_choice("train", train, Train) == "all" else -1, None)
+        if not any(part and part.trains for matrix in self._matrices[layers] for part in matrix):
+            raise ValueError(
+                f"The layers of train={train!r} are frozen. Call module.requires_grad_() before from_module."
+            )
+        return dict(list(self.named_parameters())[layers])
 
-    def _last_units(self, x: Tensor) -> LastUnits:
-        weights = iter(self.weights)
-        return self._run_layers(x, len(self.weights) - 1, lambda inputs: linear(inputs, next(weights)))
+    def _prior_features(self, x: Tensor) -> Tensor:
+        """Their inner products are the output's covariance over draws of the readout, and over the last units."""
 
-    def _run_layers(self, x: Tensor, depth: int, apply_weights: Callable[[Tensor], Tensor]) -> LastUnits:
-        stds = {"weight_variance": self.weight_std, "bias_variance": self.bias_std, "input_variance": self.input_std}
-        network = FinitePass(self.scaling(x) / math.sqrt(self.scaling.out_features), stds, apply_weights)
-        architecture = Architecture(self.activation, depth, self.residual, self.bias_std > 0, self.input_std > 0)
-        below = units = architecture.input.finite(network)
-        for layer in architecture.layers():
-            below, units = units, layer.finite(units, network)
-        return LastUnits(below, units)
+        def with_readout(readout: Callable[[Tensor], Tensor]) -> Tensor:
+            return self._run(x, lambda i, inputs: readout(inputs) if self._is_readout(i) else self._multiply(i, inputs))
+
+        stds = self._matrices[-1].by_column("std", self.weights[-1])
+        if self._description.ends_in_readout:
+            return self.output_std * with_readout(stds.mul)
+        own, width = [], len(self.weights[0])
+
+        def set_aside(inputs: Tensor) -> Tensor:
+            own.append(stds * inputs)
+            return inputs.new_zeros(len(x), width)
+
+        # What passes the readout by is averaged over the units.
+        past = with_readout(set_aside)
+        return self.output_std * torch.cat([*own, past / math.sqrt(past.size(-1))], dim=-1)
+
+    def _is_readout(self, layer: int) -> bool:
+        """Such a layer has one unit. A module's has many if a branch passes it by or a norm follows."""
+        description = self._description
+        return layer == len(self._matrices) - 1 and (description.input_shape is None or description.ends_in_readout)
+
+    def _shapes(self, width: int) -> list[tuple[int, int]]:
+        """A pass over no rows shows each matrix's number of columns."""
+        shapes, like = list[tuple[int, int]](), self.scaling.lengthscale
+
+        def note_shape(layer: int, inputs: Tensor) -> Tensor:
+            shapes.append((1 if self._is_readout(layer) else width, inputs.size(-1)))
+            return inputs.new_empty(*inputs.shape[:-1], shapes[-1][0])
+
+        self._run(like.new_empty(0, self.scaling.in_features), note_shape)
+        what = f"A network of width {width} and depth {len(shapes) - 1}"
+        needed = sum(map(math.prod, shapes)) * like.element_size()
+        require_memory(needed, like.device, what, "Lower the width or the depth.")
+        return shapes
+
+    def _multiply(self, layer: int, inputs: Tensor) -> Tensor:
+        matrix, weights = self._matrices[layer], self.weights[layer]
+        if not all(part.trains for part in matrix if part):
+            weights = weights.where(matrix.by_column("trains", weights) > 0, weights.detach())
+        return linear(inputs, weights)
+
+    def _run(self, x: Tensor, multiply: Callable[[int, Tensor], Tensor]) -> Tensor:
+        rows = self.scaling(x).reshape(-1, self.scaling.out_features)
+        return run_network(self._description, self._matrices, rows, multiply)

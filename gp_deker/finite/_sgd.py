@@ -6,10 +6,10 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .._checks import check_count, check_finite, is_finite
-from .._memory import require_memory
+from .._support.checks import check_count, check_finite, is_finite
+from .._support.memory import require_memory
 from ..kernels import DEKERKernel
-from ._description import InputScaling, check_rows, finite_depth, unwrap
+from ._inputs import InputScaling, check_rows, finite_depth, unwrap
 
 
 @torch.no_grad()

@@ -7,10 +7,10 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 from tqdm.auto import trange
 
-from .._checks import Train, check_count, check_momentum, check_number, is_finite
-from .._memory import require_memory
-from .._module_copies import tensors_of
-from ._description import check_rows
+from .._support.checks import Train, check_count, check_momentum, check_number, is_finite
+from .._support.memory import require_memory
+from .._support.module_copies import tensors_of
+from ._inputs import check_rows
 from ._modules import check_inputs, linearize, matched_targets, trained_names
 from ._network import Network
 

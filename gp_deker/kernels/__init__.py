@@ -2,6 +2,6 @@
 
 from ._deker import DEKERKernel
 from ._empirical import EmpiricalNTKernel
-from ._network import NNGPKernel, NTKernel
+from ._nngp_and_ntk import NNGPKernel, NTKernel
 
 __all__ = ["DEKERKernel", "EmpiricalNTKernel", "NNGPKernel", "NTKernel"]

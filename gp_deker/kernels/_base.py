@@ -1,9 +1,8 @@
 """The part of GPyTorch's contract that concerns evaluation, shared by all kernels."""
 
-import functools
 import math
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from gpytorch import settings
@@ -12,26 +11,26 @@ from linear_operator import LinearOperator
 from linear_operator.utils.errors import NanError
 from torch import Tensor
 
-from .._autograd import refuse_forward_mode
-from .._checks import is_finite
-from .._component import list_choices
 from .._engine import dense
-from .._engine.matrix_free import MatrixFreeOperator
+from .._engine.matrix_free import MatrixFreeOperator, OperatorPlan
 from .._engine.policy import Evaluation, choose_runner, is_too_large_to_store
 from .._engine.recomputed import batch_shape_of
-from .._memory import require_memory
 from .._numerics.sphere import lift_to_sphere
 from .._numerics.stages import EAGER
-from .._positions.recursion import AnyRecursion
-from .._precision import full_precision
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point
+from .._recursions.positions.recursion import AnyRecursion, SpatialRecursion
 from .._recursions.recursion import Recursion
+from .._support.autograd import refuse_forward_mode
+from .._support.checks import check_choice, is_finite
+from .._support.memory import require_memory
+from .._support.precision import full_precision
 from ._deferred_error import DeferredError
 from ._hyperparameter import Hyperparameter
 from ._input_checks import (
     active_columns,
     check_inputs,
     check_paired,
+    check_whole_rows,
     interchangeable,
     warn_if_collapsed,
     warn_if_uncentred,
@@ -69,6 +68,11 @@ class RecursiveKernel(ParameterizedKernel):
         return self._depth
 
     @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        """Of one input of a module, which a row holds flattened. ``None`` takes rows of any length."""
+        return None
+
+    @property
     def constant_variance(self) -> bool:
         """Whether the inputs are lifted to a sphere, so that the prior variance is the same everywhere."""
         return self._constant_variance
@@ -80,9 +84,7 @@ class RecursiveKernel(ParameterizedKernel):
 
     @evaluation.setter
     def evaluation(self, value: Evaluation) -> None:
-        if value not in get_args(Evaluation):
-            raise ValueError(f"Unknown evaluation={value!r}. {list_choices(value, get_args(Evaluation))}.")
-        self._evaluation = value
+        self._evaluation = check_choice("evaluation", value, Evaluation)
 
     @property
     def matrix_free(self) -> bool | None:
@@ -95,12 +97,15 @@ class RecursiveKernel(ParameterizedKernel):
             raise ValueError(f"Unknown matrix_free={value!r}. Choose from True, False or None, which goes by size.")
         self._matrix_free = value
 
+    @property
     def _recursion(self) -> AnyRecursion:
         raise NotImplementedError
 
     def _hyperparameters(self) -> dict[str, Tensor]:
         """As the recursion takes them."""
-        return {name: getattr(self, name) for name in self._learnable}
+        return {
+            name: getattr(self, "_feature_lengthscale" if name == "lengthscale" else name) for name in self._learnable
+        }
 
     @property
     def _feature_lengthscale(self) -> Tensor:
@@ -121,7 +126,7 @@ class RecursiveKernel(ParameterizedKernel):
         return {"constant_variance": "True"} if self.constant_variance else {}
 
     def _check_inputs(self, x1: Tensor, x2: Tensor) -> None:
-        check_inputs(x1, x2, self.ard_num_dims)
+        check_inputs(x1, x2, self.ard_num_dims, self.input_shape)
         if "origin" in self._learnable and (width := self.raw_origin.size(-1)) not in (1, x1.size(-1)):
             raise ValueError(
                 f"origin has {width} entries, but the kernel sees {x1.size(-1)} features. Pass one number, or one for "
@@ -182,11 +187,12 @@ class RecursiveKernel(ParameterizedKernel):
             x1, x2, hyperparameters = self._prepare(x1, x2)
             if not (x1.numel() and x2.numel()):
                 raise ValueError("There is no solve to inspect without rows. Pass at least one in x1 and in x2.")
-            recursion = self._recursion()
+            recursion = self._recursion
             assert isinstance(recursion, Recursion)
             return inspect_fixed_point(recursion, x1, x2, hyperparameters)
 
     def _evaluate(self, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool) -> Tensor | LinearOperator:
+        check_whole_rows(last_dim_is_batch and self.input_shape is not None)
         x1, x2, hyperparameters = self._prepare(x1, x2)
         if diag:
             check_paired(x1, x2)
@@ -199,11 +205,10 @@ class RecursiveKernel(ParameterizedKernel):
             scaled = x1 / hyperparameters["lengthscale"]
             return (scaled * x2).sum(-1) if diag else scaled @ x2.mT
 
-        recursion = self._recursion()
         if x1 is x2 and self.training and not (diag or self.constant_variance or torch.jit.is_tracing()):
             warn_if_uncentred(x1, hyperparameters["lengthscale"])
-        self._check_size(recursion, x1, x2)
-        result, bounds = self._compute(recursion, x1, x2, hyperparameters, diag)
+        self._check_size(x1, x2)
+        result, bounds = self._compute(self._recursion, x1, x2, hyperparameters, diag)
         if not all(map(is_finite, bounds)):
             values = ", ".join(f"{name}={value.detach().max():.3g}" for name, value in hyperparameters.items())
             raise NanError(
@@ -217,13 +222,13 @@ class RecursiveKernel(ParameterizedKernel):
         self, recursion: AnyRecursion, x1: Tensor, x2: Tensor, hyperparameters: dict[str, Tensor], diag: bool
     ) -> tuple[Tensor | LinearOperator, list[Tensor]]:
         """The result, and tensors that are finite if it is."""
-        lengthscale, runner = hyperparameters["lengthscale"], functools.partial(choose_runner, self.evaluation)
+        lengthscale = hyperparameters["lengthscale"]
         if torch.jit.is_tracing():
             return dense.between(recursion, x1, x2, hyperparameters, EAGER, diag=diag), []
         batch, rows, columns = batch_shape_of(x1, x2, lengthscale).numel(), x1.size(-2), x2.size(-2)
         if diag or not self._is_matrix_free(batch, rows, columns, x1):
             entries = batch * rows if diag else batch * rows * columns // (2 if x1 is x2 else 1)
-            run = runner(recursion, entries, x1.size(-1), lengthscale)
+            run = choose_runner(self.evaluation, recursion, entries, x1.size(-1), lengthscale)
             result = dense.differentiable(recursion, x1, x2, hyperparameters, run, diag=diag)
             return result, [result]
         refuse_forward_mode(x1, x2, *hyperparameters.values())
@@ -231,15 +236,15 @@ class RecursiveKernel(ParameterizedKernel):
         with torch.no_grad():
             # No entry exceeds the largest variance.
             bounds = [dense.paired(recursion, side, side, EAGER) for side in sides]
-        return MatrixFreeOperator.between(recursion, sides[0], sides[-1], runner), bounds
+        plan = OperatorPlan(self, x1[..., :1, :], hyperparameters)
+        return MatrixFreeOperator.between(plan, sides[0], sides[-1]), bounds
 
-    def _check_size(self, recursion: AnyRecursion, x1: Tensor, x2: Tensor) -> None:
+    def _check_size(self, x1: Tensor, x2: Tensor) -> None:
         if not torch.jit.is_tracing():
             rows = max(x1.shape[:-1].numel(), x2.shape[:-1].numel())
-            if isinstance(recursion, Recursion):
-                needed = rows * len(recursion.layers) * _NUMBERS_FOR_A_ROW * x1.element_size()
-                require_memory(needed, x1.device, f"depth={self.depth} on {rows} rows", "Lower the depth.")
-            else:
+            needed = rows * (1 if self.depth == math.inf else self.depth) * _NUMBERS_FOR_A_ROW * x1.element_size()
+            require_memory(needed, x1.device, f"depth={self.depth} on {rows} rows", "Lower the depth.")
+            if isinstance(recursion := self._recursion, SpatialRecursion):
                 recursion.check_size(rows, x1)
         elif self.depth == math.inf:
             raise RuntimeError(

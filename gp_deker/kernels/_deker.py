@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import data_maps, families
-from .._checks import check_kernel_depth
-from .._component import resolve
 from .._engine.policy import Evaluation
 from .._recursions.deker import deker_recursion
 from .._recursions.recursion import Recursion
+from .._support.checks import check_kernel_depth
+from .._support.component import resolve
 from ..activations import Activation
 from ._base import SOLVABLE_MARGIN, RecursiveKernel, UnsolvableError
 from ._hyperparameter import Hyperparameter, Value
@@ -140,6 +141,7 @@ class DEKERKernel(RecursiveKernel):
     def _sphere_radius(self, features: int) -> float:
         return 1.0
 
+    @cached_property
     def _recursion(self) -> Recursion:
         return deker_recursion(self.family, self.data_map, self.depth, "bias_variance" in self._learnable)
 

@@ -11,12 +11,13 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from .._autograd import outside_inference_mode
-from .._checks import check_module, check_shape
-from .._dependencies.private_names import write_count
-from .._jacobians import Linearization, Snapshot
-from .._module_copies import is_trainable, tensors_of
-from ._input_checks import check_inputs, check_paired, check_row_length, check_whole_rows, interchangeable
+from .._numerics.jacobians import Linearization, Snapshot
+from .._saved import Saved
+from .._support.autograd import outside_inference_mode
+from .._support.checks import check_module, check_shape
+from .._support.module_copies import is_trainable, tensors_of
+from .._support.private_names import write_count
+from ._input_checks import check_inputs, check_paired, check_whole_rows, interchangeable
 from ._prediction import ExactPredictionStrategy, check_missing_targets_are_left_out
 
 
@@ -32,7 +33,7 @@ class _Kept(NamedTuple):
         return is_unchanged and (x.dtype, x.device) == (self.x.dtype, self.x.device) and torch.equal(x, self.x)
 
 
-class EmpiricalNTKernel(Kernel):
+class EmpiricalNTKernel(Saved, Kernel):
     """``J(x)·J(x′)ᵀ``, where J is a module's Jacobian in the parameters that require gradients.
 
     With several outputs it is the mean of their kernels. It keeps a copy of the module as it is now, in eval mode, and
@@ -50,6 +51,7 @@ class EmpiricalNTKernel(Kernel):
     """
 
     _kept: _Kept | None = None
+    _CACHES = ("_kept",)
 
     def __init__(
         self,
@@ -77,9 +79,7 @@ class EmpiricalNTKernel(Kernel):
     ) -> Tensor:
         check_missing_targets_are_left_out()
         check_whole_rows(last_dim_is_batch)
-        if self.input_shape is not None:
-            check_row_length(x1, x2, self.input_shape)
-        check_inputs(x1, x2, None)
+        check_inputs(x1, x2, None, self.input_shape)
         if diag:
             check_paired(x1, x2)
         if x1.dim() == x2.dim() == 2:
@@ -101,9 +101,6 @@ class EmpiricalNTKernel(Kernel):
     def expand_batch(self, *sizes: Any) -> Self:
         # It serves any batch as it is. GPyTorch would give the weights a batch dimension.
         return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # The skeleton never changes, and may hold what cannot be copied.

@@ -1,6 +1,5 @@
 """One declaration for a hyperparameter's raw parameter, property, constraint and prior."""
 
-import functools
 from typing import Any, overload
 
 import torch
@@ -10,7 +9,8 @@ from gpytorch.priors import Prior
 from torch import Tensor
 from typing_extensions import Self
 
-from .._dependencies.private_names import is_loading_samples
+from .._saved import saved_as
+from .._support.private_names import is_loading_samples
 
 Value = float | Tensor
 
@@ -19,6 +19,7 @@ class OutOfBoundsError(ValueError, RuntimeError):
     """GPyTorch raises a ``RuntimeError`` with the same wording, on which BoTorch draws again from a prior."""
 
 
+@saved_as("hyperparameter")
 class Hyperparameter:
     """A learnable attribute of a kernel, stored as ``raw_<name>`` with shape ``batch_shape x 1 x width``.
 
@@ -101,9 +102,11 @@ class Hyperparameter:
         if value is not None:
             self.__set__(kernel, value)
         if prior is not None:
-            # Partials of module-level functions survive pickling, which lambdas and the string form do not.
-            getter, setter = functools.partial(_get, self.name), functools.partial(_set, self.name)
-            kernel.register_prior(f"{self.name}_prior", prior, getter, setter)
+            self.register_prior(kernel, prior)
+
+    def register_prior(self, kernel: Kernel, prior: Prior) -> None:
+        # Bound methods survive pickling, which lambdas and the string form do not.
+        kernel.register_prior(f"{self.name}_prior", prior, self.learnable, self.__set__)
 
     def narrow(self, kernel: Kernel, constraint: Interval | None, lower: float, upper: float) -> Interval:
         """``constraint`` if it stays within the bounds, or else the part of it that does."""
@@ -183,11 +186,3 @@ def _invert(constraint: Interval, value: Tensor) -> Tensor:
 
 def learnable_value(kernel: Kernel, name: str) -> Tensor:
     return getattr(type(kernel), name).learnable(kernel)
-
-
-def _get(name: str, kernel: Kernel) -> Tensor:
-    return learnable_value(kernel, name)
-
-
-def _set(name: str, kernel: Kernel, value: Value) -> None:
-    setattr(kernel, name, value)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .._autograd import has_memory, is_forward_mode
-from .._checks import check_finite
-from .._warnings import warn_numerical
+from .._support.autograd import has_memory, is_forward_mode
+from .._support.checks import check_finite
+from .._support.warnings import warn_numerical
 
 # Rows this many times as far from the origin as from each other leave float32 too few digits for their angles.
 _MAX_OFFSET_OVER_SPREAD = 30
@@ -30,9 +30,15 @@ def active_columns(name: str, x: Tensor, active_dims: Tensor | None) -> Tensor:
     return x.unsqueeze(-1) if x.dim() == 1 else x
 
 
-def check_inputs(x1: Tensor, x2: Tensor, ard_num_dims: int | None) -> None:
+def check_inputs(x1: Tensor, x2: Tensor, ard_num_dims: int | None, input_shape: tuple[int, ...] | None) -> None:
     if torch.jit.is_tracing():
         return
+    for name, x in (("x1", x1), ("x2", x2)):
+        if input_shape is not None and x.size(-1) != (length := math.prod(input_shape)):
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}, but the kernel takes each input of shape {input_shape} as one "
+                f"row of {length} numbers. If those are your inputs, pass {name}.reshape(-1, {length})."
+            )
     features = x1.size(-1)
     if features != x2.size(-1) or features == 0:
         raise ValueError(f"x1 has {features} features and x2 has {x2.size(-1)}. Pass the same columns in both.")
@@ -57,16 +63,6 @@ def check_paired(x1: Tensor, x2: Tensor) -> None:
 def check_whole_rows(last_dim_is_batch: bool) -> None:
     if last_dim_is_batch:
         raise ValueError("last_dim_is_batch=True would give the module one feature at a time. Leave it out.")
-
-
-def check_row_length(x1: Tensor, x2: Tensor, input_shape: tuple[int, ...]) -> None:
-    features = math.prod(input_shape)
-    for name, x in (("x1", x1), ("x2", x2)):
-        if not torch.jit.is_tracing() and x.size(-1) != features:
-            raise ValueError(
-                f"{name} has shape {tuple(x.shape)}, but the kernel takes each input of shape {input_shape} as one "
-                f"row of {features} numbers. If those are your inputs, pass {name}.reshape(-1, {features})."
-            )
 
 
 def interchangeable(x1: Tensor, x2: Tensor) -> bool:

@@ -7,32 +7,38 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .._modules.reader import Reading
-from .._modules.weights import check_are_draws
+from .._network.from_torch.draws import check_are_draws
+from .._network.from_torch.reader import Reading
+from .._saved import saved_as
 from ._hyperparameter import Hyperparameter
 
 LayerValues: TypeAlias = float | Sequence[float] | Tensor
 
 
+@saved_as("bias variances")
 class BiasVariances(Hyperparameter):
     """A list reads and is set with 0 for each layer without a bias. Those have no parameter, and no prior."""
 
     def _shown(self, kernel: Kernel, learnable: Tensor) -> Tensor:
-        if all(kernel._biased) or not kernel._lists_biases:
+        if not kernel._lists_biases or learnable.size(-1) == kernel.depth + 1:
             return learnable
-        zeros = learnable.new_zeros(*learnable.shape[:-1], len(kernel._biased))
-        return zeros.index_copy(-1, torch.tensor(kernel._biased, device=zeros.device).nonzero()[:, 0], learnable)
+        zeros = learnable.new_zeros(*learnable.shape[:-1], kernel.depth + 1)
+        return zeros.index_copy(-1, _biased(kernel, zeros.device).nonzero()[:, 0], learnable)
 
     def _learnable_part(self, kernel: Kernel, value: Tensor) -> Tensor:
-        if value.shape[-1:] != (len(kernel._biased),) or not kernel._lists_biases:
+        if not kernel._lists_biases or value.shape[-1:] != (kernel.depth + 1,):
             return value
-        biased = torch.tensor(kernel._biased, device=value.device)
+        biased = _biased(kernel, value.device)
         if value[..., ~biased].any():
             raise ValueError(
                 f"Cannot set bias_variance={value.tolist()}: the kernel was built without that term in the layers "
                 f"{(~biased).nonzero()[:, 0].tolist()}. Keep those at 0, or build it with a non-zero start for them."
             )
         return value[..., biased]
+
+
+def _biased(kernel: Kernel, device: torch.device) -> Tensor:
+    return torch.tensor([each.biased for each in kernel._description.weights.values()], device=device)
 
 
 class Start(NamedTuple):

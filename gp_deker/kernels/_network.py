@@ -1,40 +1,59 @@
-"""The two kernels of an infinitely wide, fully connected network."""
+"""What the two kernels of an infinitely wide network share, whether it is fully connected or a user's module."""
 
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._checks import Train, check_kernel_depth, check_number
 from .._engine.policy import Evaluation
-from .._modules.description import Parameterization
-from .._positions.recursion import AnyRecursion
-from .._recursions.network import Architecture
+from .._network.description import Description
+from .._network.from_torch.reader import read_module
+from .._recursions.lowering import recursion_of
+from .._recursions.positions.recursion import AnyRecursion
+from .._support.caches import are_equal
+from .._support.checks import (
+    Train,
+    check_choice,
+    check_count,
+    check_kernel_depth,
+    check_module,
+    check_number,
+    check_shape,
+)
 from ..activations import Activation
 from ..activations._named import ActivationLike, as_activation
 from ._base import SOLVABLE_MARGIN, RecursiveKernel, UnsolvableError
 from ._hyperparameter import Hyperparameter, Value
-from ._layer_variances import LayerValues
+from ._layer_variances import BiasVariances, LayerValues, starting_variances
+from ._parameters import in_words, keywords_of
 from ._starting_values import critical_weight_variance, default_bias_variance
+
+Parameterization = Literal["standard", "ntk"]
 
 
 class NetworkKernel(RecursiveKernel):
-    """What :class:`NNGPKernel` and :class:`NTKernel` share: the description of the network.
-
-    It is a :class:`~gp_deker.kernels._training.TrainableKernel`.
-    """
+    """It is a :class:`~gp_deker.kernels._training.TrainableKernel`."""
 
     weight_variance = Hyperparameter()
-    bias_variance = Hyperparameter(removable=True)
+    bias_variance = BiasVariances(removable=True)
     input_variance = Hyperparameter(removable=True)
+
+    #: Whether a matrix that takes more than a few seconds shows a bar. It can be changed at any time.
+    progress = True
 
     _name: ClassVar[str]
     # The layers whose tangent kernel this is, or None for the NNGP.
     _train: Train | None
+    # These come from a module. A fully connected network is described when it is first used.
+    _module: Description | None = None
+    _lists_biases = False
+    _tangent_refusals: Mapping[Train, str] = MappingProxyType({})
 
     def __init__(
         self,
@@ -93,8 +112,16 @@ class NetworkKernel(RecursiveKernel):
         weight_variance: LayerValues | None = None,
         bias_variance: LayerValues | None = None,
         parameterization: Parameterization = "standard",
-        **options: Any,
-    ) -> "NetworkKernel":
+        lengthscale: Value | None = None,
+        origin: Value | None = None,
+        ard_num_dims: int | None = None,
+        batch_shape: torch.Size | None = None,
+        active_dims: tuple[int, ...] | None = None,
+        evaluation: Evaluation = "auto",
+        matrix_free: bool | None = None,
+        progress: bool = True,
+        **priors_and_constraints: Any,
+    ) -> Self:
         """The kernel of a torch module whose hidden layers are infinitely wide. It keeps no reference to the module.
 
         :param module: Made of ``Linear``, ``Conv1d``, ``Conv2d``, average pooling, ``LayerNorm``, elementwise
@@ -106,10 +133,8 @@ class NetworkKernel(RecursiveKernel):
         :param bias_variance: The same for the biases. A list has 0 for a layer without one.
         :param parameterization: ``"standard"`` gives the tangent kernel that ``torch.optim.SGD`` sees in the module
             as it stands. ``"ntk"`` gives that of standard normal weights, which does not depend on the widths.
-        :param options: ``progress=False`` hides the bar of a long matrix. ``ard_num_dims`` is the number of channels
-            or of features. ``lengthscale``, ``origin``, ``batch_shape``, ``active_dims``, ``evaluation``,
-            ``matrix_free``, priors and constraints are as in the constructor.
-        :return: A kernel that also has the properties ``input_shape``, ``parameterization`` and ``progress``.
+        :param ard_num_dims: The number of channels or of features.
+        :param progress: Whether a long matrix shows a bar. The other arguments are as in the constructor.
 
         Example::
 
@@ -119,57 +144,121 @@ class NetworkKernel(RecursiveKernel):
             kernel = NTKernel.from_module(net, (3, 6, 6))
             gram = kernel(torch.randn(2, 3, 6, 6).flatten(1)).to_dense()
         """
-        # Those classes derive from this one.
-        from ._module import ModuleNNGPKernel, ModuleNTKernel
+        check_choice("parameterization", parameterization, Parameterization)
+        shape = check_shape("input_shape", input_shape)
+        reading, self = read_module(check_module(module), shape), cls.__new__(cls)
+        _check_columns(shape, reading.description.channel_axis, ard_num_dims, active_dims)
+        start = starting_variances(reading, weight_variance, bias_variance)
+        self._module = reading.description.parameterized(start.biased, is_standard=parameterization == "standard")
+        self._depth, self._lists_biases = len(start.biased) - 1, start.lists_biases
+        self._tangent_refusals = reading.tangent_refusals
+        self.evaluation, self.matrix_free, self.progress = evaluation, matrix_free, progress
 
-        options |= {"weight_variance": weight_variance, "bias_variance": bias_variance}
-        kind = ModuleNNGPKernel if cls._train is None else ModuleNTKernel
-        return kind(module, input_shape, parameterization=parameterization, **options)
+        values = {"lengthscale": lengthscale, "weight_variance": start.weight, "bias_variance": start.bias}
+        widths = dict(zip(values, (ard_num_dims or 1, start.weight.size(-1), start.bias.size(-1)), strict=True))
+        arguments = values | {"origin": origin}, dict.fromkeys(values, 1.0), dict[str, Any](), priors_and_constraints
+        # GPyTorch would hold the rows to the number of lengthscales, which may be that of the channels.
+        RecursiveKernel.__init__(self, *arguments, None, batch_shape, active_dims, widths)
+        self.ard_num_dims = ard_num_dims if ard_num_dims == math.prod(shape) else None
+        weight = reading.parameters[0].weight
+        self.to(weight.device, torch.float64 if weight.dtype == torch.float64 else None)
+        self._check_size(*[self.raw_lengthscale.new_empty(0, 0)] * 2)
+        return self
+
+    @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        return None if self._module is None else self._module.input_shape
+
+    @property
+    def parameterization(self) -> Parameterization:
+        """As in :meth:`from_module`. A fully connected network has ``"ntk"``."""
+        return "standard" if any(each.is_standard for each in self._description.weights.values()) else "ntk"
 
     @property
     def activation(self) -> Activation:
-        """The network's nonlinearity."""
-        return self._activation
+        """The network's nonlinearity. The attribute is absent for a module that has several kinds, or none."""
+        activations = self._activations()
+        if not (activations and all(are_equal(each, activations[0]) for each in activations)):
+            raise AttributeError("activation")
+        return activations[0]
 
     @property
     def residual(self) -> float:
-        """The weight of the skip connection around each layer."""
+        """The weight of the skip connection around each layer. Absent for a module, whose sums are printed."""
         return self._residual
+
+    @cached_property
+    def _description(self) -> Description:
+        return self._module or self._fully_connected(self.depth)
+
+    def _fully_connected(self, depth: int | float) -> Description:
+        biased, injected = "bias_variance" in self._learnable, "input_variance" in self._learnable
+        return Description.fully_connected(self._activation, depth, self._residual, biased=biased, injected=injected)
+
+    @property
+    def _recursion(self) -> AnyRecursion:
+        if self._train is not None and (refusal := self._tangent_refusals.get(self._train)):
+            raise ValueError(refusal)
+        return recursion_of(self._description, self._train, bool(self.progress))
 
     @property
     def _is_homogeneous(self) -> bool:
-        return self.activation._homogeneous and not self.constant_variance
+        return self._description.is_homogeneous and not self.constant_variance
+
+    @property
+    def _feature_lengthscale(self) -> Tensor:
+        lengthscale, shape = self.lengthscale, self.input_shape
+        if shape is None or lengthscale.size(-1) in (1, math.prod(shape)):
+            return lengthscale
+        channels = torch.arange(lengthscale.size(-1), device=lengthscale.device)
+        channels = channels.view(-1, *[1] * (len(shape) - self._description.channel_axis - 1))
+        return lengthscale.index_select(-1, channels.expand(shape).flatten())
 
     def _sphere_radius(self, features: int) -> float:
         return math.sqrt(features)
-
-    def _recursion(self) -> AnyRecursion:
-        biased, injected = "bias_variance" in self._learnable, "input_variance" in self._learnable
-        return Architecture(self.activation, self.depth, self.residual, biased, injected, self._train).recursion()
 
     def _prior_kernel(self) -> Self:
         return self._of_same_network(None)
 
     def _tangent_kernel(self, train: Train) -> Self | None:
-        # The last layer's weights account for the whole prior, unless a skip connection passes them by.
-        return None if train == "readout" and not self.residual else self._of_same_network(train)
+        # Standard normal weights in the last layer account for the whole prior, unless a branch passes them by.
+        is_prior = train == "readout" and self.parameterization == "ntk" and self._description.ends_in_readout
+        return None if is_prior else self._of_same_network(train)
 
     def _of_same_network(self, train: Train | None) -> Self:
         other = copy.copy(self)
-        other.__dict__ = {**vars(self), "_train": train}
+        other._train = train
         return other
 
     def _activations(self) -> list[Activation]:
-        return [self.activation]
+        return [self._activation] if self._module is None else self._module.activations
+
+    def _keywords(self) -> list[str]:
+        return keywords_of(type(self) if self._module is None else self.from_module)
+
+    def _settings(self) -> dict[str, str]:
+        if self._module is not None:
+            return {
+                "kernel": self._name,
+                "input_shape": str(self.input_shape),
+                "parameterization": self.parameterization,
+            }
+        network = {name: repr(getattr(self, name)) for name in ("depth", "activation", "residual")}
+        return {"kernel": self._name, **network, **self._lift_structure()}
 
     def _structure(self) -> dict[str, str]:
-        return {
-            "kernel": self._name,
-            "depth": str(self.depth),
-            "activation": repr(self.activation),
-            "residual": str(self.residual),
-            **self._lift_structure(),
+        if self._module is None:
+            return self._settings()
+        return self._settings() | {
+            "layers": f"[{', '.join(self._module.lines())}]",
+            "biased": str([int(each.biased) for each in self._module.weights.values()]),
+            "positions": self._module.checksum_of_positions(),
         }
+
+    def extra_repr(self) -> str:
+        layers = [] if self._module is None else list(zip(self._module.lines(), self._module.nodes, strict=True))
+        lines = [f"{i}: {line}" + (f"  # {node.name}" if node.name else "") for i, (line, node) in enumerate(layers)]
+        return "\n".join([in_words(self._settings()), self._values_in_words(), *lines])
 
     def _check_equilibrium_exists(self, input_variance: Value | None) -> None:
         if type(self).input_variance.is_removed_by(input_variance):
@@ -196,60 +285,12 @@ class NetworkKernel(RecursiveKernel):
             raise UnsolvableError(f"Got weight_variance={largest:.6g}.{self._range_note('weight_variance')}")
 
 
-class NNGPKernel(NetworkKernel):
-    r"""The covariance of a randomly initialised, infinitely wide network: its neural network Gaussian process.
-
-    Neal (1996) found the limit for one hidden layer, and this is the recursion as in Lee et al. With inputs divided by
-    the lengthscale, D features, and :math:`(u, v) \sim N(0, K)`:
-
-    .. math::
-
-        K_1 &= w\,x \cdot x'/D + b \\
-        K_{l+1} &= a^2 K_l + w\,E[\phi(u)\phi(v)] + b + g\,x \cdot x'/D
-
-    :param depth: The number of hidden layers. 0 is a linear model, and ``math.inf`` solves for the fixed point.
-    :param activation: φ: ``"relu"``, ``"leaky_relu"``, ``"abs"``, ``"identity"``, ``"erf"``, ``"gelu"``, ``"sin"``,
-        ``"tanh"``, ``"sigmoid"``, an object from :mod:`gp_deker.activations`, or an elementwise torch function.
-        A function that equals one of the named ones gets its closed form.
-    :param residual: a, the fixed weight of a skip connection around each layer.
-    :param weight_variance: The start of w. By default the network starts at the edge of chaos for its depth.
-    :param bias_variance: The start of b. 0 removes the bias.
-    :param input_variance: The start of g, which feeds the input to every layer. Absent by default at finite depth.
-    :param lengthscale: The start of the lengthscale, by default 1.
-    :param origin: The start of a point that is subtracted from the inputs, such as ``x.mean(0)``. Absent by default.
-    :param constant_variance: Whether to lift the scaled inputs to a sphere, so that the prior variance is constant.
-    :param ard_num_dims: The number of features, to give each a lengthscale of its own.
-    :param batch_shape: The shape of a batch of kernels with separate hyperparameters.
-    :param active_dims: The columns to use.
-    :param evaluation: ``"auto"``, ``"eager"`` or ``"compiled"``.
-    :param matrix_free: Whether to recompute the matrix for every product and never store it. ``None`` goes by size.
-    :param priors_and_constraints: ``<name>_prior`` and ``<name>_constraint`` for any learnable name.
-
-    Example::
-
-        kernel = NNGPKernel(depth=3, ard_num_dims=3)
-        gram = kernel(x_train).to_dense()
-        model = Model(kernel).double()
-    """
-
-    _name, _train = "NNGP", None
-
-
-class NTKernel(NetworkKernel):
-    r"""The neural tangent kernel of the network that :class:`NNGPKernel` describes. It takes the same arguments.
-
-    The recursion is from Jacot et al. (2018).
-
-    .. math::
-
-        \Theta_1 &= K_1 \\
-        \Theta_{l+1} &= K_{l+1} - a^2 K_l + (a^2 + w\,E[\phi'(u)\phi'(v)])\,\Theta_l
-
-    A GP with this covariance is not a trained network's distribution; :class:`~gp_deker.GradientFlow` gives that.
-
-    Example::
-
-        model = Model(NTKernel(depth=3, activation="gelu")).double()
-    """
-
-    _name, _train = "NTK", "all"
+def _check_columns(shape: tuple[int, ...], channel_axis: int, ard_num_dims: int | None, active_dims: Any) -> None:
+    channels, features = shape[channel_axis], math.prod(shape)
+    if ard_num_dims is not None and check_count("ard_num_dims", ard_num_dims) not in (channels, features):
+        raise ValueError(
+            f"ard_num_dims={ard_num_dims} does not match input_shape={shape}. Use {channels} for a lengthscale for "
+            f"each channel, or {features} for one for each feature."
+        )
+    if active_dims is not None and (active := torch.as_tensor(active_dims).numel()) != features:
+        raise ValueError(f"active_dims selects {active} columns, but input_shape={shape} needs {features}.")

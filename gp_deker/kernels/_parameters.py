@@ -18,10 +18,11 @@ from gpytorch.priors import Prior
 from torch import Tensor
 from typing_extensions import Self
 
-from .._autograd import has_memory
-from .._checks import check_count
-from .._component import list_choices
-from .._memory import require_memory
+from .._saved import Saved
+from .._support.autograd import has_memory
+from .._support.checks import check_count
+from .._support.component import list_choices
+from .._support.memory import require_memory
 from ..activations import Activation
 from ._hyperparameter import Hyperparameter, Value, learnable_value
 
@@ -30,7 +31,7 @@ _STATE_FORMAT = 1
 _FOREIGN_NAMES = {"W_std": "weight_variance", "b_std": "bias_variance"}
 
 
-class ParameterizedKernel(Kernel):
+class ParameterizedKernel(Saved, Kernel):
     """A kernel whose hyperparameters are declared as :class:`Hyperparameter` attributes.
 
     :param values: The starting value that the user gave, or ``None``, for every declared hyperparameter.
@@ -90,21 +91,18 @@ class ParameterizedKernel(Kernel):
                     "starting value, or leave the keyword out."
                 )
 
-    @classmethod
-    def _check_options(cls, options: Mapping[str, Any], names: Mapping[str, Any]) -> None:
+    def _check_options(self, options: Mapping[str, Any], names: Mapping[str, Any]) -> None:
         kinds = {f"{name}_{key}": kind for name in names for key, kind in (("prior", Prior), ("constraint", Interval))}
         for keyword, option in options.items():
             if keyword not in kinds:
-                known = list_choices(keyword, [*cls._keywords(), *kinds])
-                raise TypeError(f"{cls.__name__} got the unknown keyword {keyword}={option!r}. {known}.")
+                known = list_choices(keyword, [*self._keywords(), *kinds])
+                raise TypeError(f"{type(self).__name__} got the unknown keyword {keyword}={option!r}. {known}.")
             if option is not None and not isinstance(option, kinds[keyword]):
                 module = "priors" if kinds[keyword] is Prior else "constraints"
                 raise TypeError(f"{keyword} must be an object from gpytorch.{module}; got {keyword}={option!r}.")
 
-    @classmethod
-    def _keywords(cls) -> list[str]:
-        parameters = inspect.signature(cls.__init__).parameters.values()
-        return [each.name for each in parameters if each.kind is not each.VAR_KEYWORD and each.name != "self"]
+    def _keywords(self) -> list[str]:
+        return keywords_of(type(self))
 
     def _structure(self) -> dict[str, str]:
         """The constructor arguments that saved hyperparameters are meaningless without."""
@@ -121,7 +119,7 @@ class ParameterizedKernel(Kernel):
     def __setattr__(self, name: str, value: Any) -> None:
         # A module takes any new attribute, so a misspelt hyperparameter would be ignored. A subclass may have its own.
         is_value = isinstance(value, Real | Tensor) and not isinstance(value, torch.nn.Parameter)
-        is_own_class = type(self).__module__.startswith(__package__)
+        is_own_class = type(self).__module__ == "gp_deker"
         if is_value and is_own_class and not name.startswith("_") and not hasattr(self, name):
             self._refuse_misspelling(name)
         super().__setattr__(name, value)
@@ -202,6 +200,10 @@ class ParameterizedKernel(Kernel):
                     f"the same kernel or, to reuse the values anyway, delete {key!r} and load with strict=False."
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def keywords_of(function: Callable[..., Any]) -> list[str]:
+    return [each.name for each in inspect.signature(function).parameters.values() if each.kind is not each.VAR_KEYWORD]
 
 
 def in_words(settings: Mapping[str, str]) -> str:

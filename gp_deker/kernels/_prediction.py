@@ -11,16 +11,17 @@ from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import DenseLinearOperator, ZeroLinearOperator
 from torch import Tensor
 
-from .._checks import rounding_remedy
-from .._dependencies.lazy_kernels import diagonal, evaluate
-from .._dependencies.private_names import calling_model
-from .._dependencies.settings import SolverOptions
 from .._engine.matrix_free import is_matrix_free
-from .._models import missing_targets
-from .._posterior import CholeskyPosterior, IterativePosterior, Posterior, Spread, chunks
+from .._saved import saved_as
 from .._solvers.conjugate_gradients import is_iterative
 from .._solvers.lazy_covariance import LazyCovariance, Moments
-from .._warnings import warn_numerical
+from .._solvers.posterior import CholeskyPosterior, IterativePosterior, Posterior, Spread, chunks
+from .._support.checks import rounding_remedy
+from .._support.lazy_kernels import diagonal, evaluate
+from .._support.model_checks import missing_targets
+from .._support.private_names import calling_model
+from .._support.settings import SolverOptions
+from .._support.warnings import warn_numerical
 
 # Up to this many test rows, their whole covariance costs little more than their variances.
 _MAX_EAGER_ROWS = 512
@@ -35,6 +36,7 @@ class _Conditioned(NamedTuple):
     settings: tuple[Any, ...]
 
 
+@saved_as("prediction strategy")
 class ExactPredictionStrategy(DefaultPredictionStrategy):
     """Predicts by Cholesky, or by tight conjugate gradients if the kernel is matrix-free.
 
@@ -42,6 +44,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     """
 
     _kept: _Conditioned | None = None
+    _CACHES = ("_kept",)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -87,9 +90,6 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             return super().get_fantasy_strategy(inputs, targets, full_inputs, full_targets, full_output, **kwargs)
         # GPyTorch's update works on caches that this strategy does not keep, so the new model conditions afresh.
         return type(self)(full_inputs, full_output, full_targets, self.likelihood.get_fantasy_likelihood(**kwargs))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_kept"}
 
     def _test_prior(
         self, test_mean: Tensor, test_test_covar: Any, test_train_covar: Any = None

@@ -4,7 +4,7 @@ from typing import Protocol, runtime_checkable
 
 from gpytorch.kernels import Kernel
 
-from .._checks import Train
+from .._support.checks import Train
 
 
 @runtime_checkable

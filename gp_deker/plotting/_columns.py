@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
-from .._checks import check_count, deviations_of_interval
-from .._memory import stored_table
+from .._support.checks import check_count, deviations_of_interval
+from .._support.memory import stored_table
 from ._text import keep_as_written
 
 # A column's effect is drawn at this many of its values, and averaged over this many rows.

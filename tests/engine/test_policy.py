@@ -15,7 +15,7 @@ from gpytorch.kernels import ScaleKernel
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel, activations, fit
 from gp_deker._engine import policy
-from gp_deker._loops.program import Program
+from gp_deker._engine.jit.strips.program import Program
 from gp_deker._numerics.stages import EAGER
 
 from ..estimators.support import quick, table
@@ -26,7 +26,7 @@ ON_A_GPU = SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32)
 
 def compiles(kernel, entries, features=9, like=None):
     like = torch.ones(1) if like is None else like
-    return policy.choose_runner(kernel.evaluation, kernel._recursion(), entries, features, like) is not EAGER
+    return policy.choose_runner(kernel.evaluation, kernel._recursion, entries, features, like) is not EAGER
 
 
 @pytest.fixture

@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel, activations, data_maps, families
-from gp_deker._caches import EqualityCache
 from gp_deker._engine import policy
-from gp_deker._loops import code, recorder
+from gp_deker._engine.jit import code
+from gp_deker._engine.jit.strips import recorder
+from gp_deker._support.caches import EqualityCache
 
 from ..modules.support import SHAPE, Written, pooling_net
 from ..support import assert_matches, dense, gradients

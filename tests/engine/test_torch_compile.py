@@ -9,8 +9,8 @@ import torch
 from torch._dynamo.utils import counters
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel
-from gp_deker._caches import EqualityCache
 from gp_deker._engine import compiled, policy
+from gp_deker._support.caches import EqualityCache
 
 from ..support import assert_matches, dense, gradients, use_small_tiles
 

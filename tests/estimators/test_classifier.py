@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
 
 from gp_deker import DEKERKernel, EmpiricalNTKernel, NNGPKernel, NTKernel
-from gp_deker._positions.recursion import SpatialRecursion
+from gp_deker._recursions.positions.recursion import SpatialRecursion
 from gp_deker.estimators import ImageWhitener, InfiniteWidthClassifier, _one_hot
 from gp_deker.estimators._one_hot import OneHotRegression
 

@@ -11,8 +11,8 @@ from linear_operator import to_linear_operator
 from linear_operator.operators import DiagLinearOperator
 
 from gp_deker import NNGPKernel
-from gp_deker._dependencies.settings import SolverOptions
-from gp_deker._posterior import CholeskyPosterior, InducingPosterior, IterativePosterior
+from gp_deker._solvers.posterior import CholeskyPosterior, InducingPosterior, IterativePosterior
+from gp_deker._support.settings import SolverOptions
 from gp_deker.estimators import InfiniteWidthRegressor
 from gp_deker.estimators._model import RepeatsLikelihood, TabularGP
 from gp_deker.estimators._repeats import Measurements, MergedRows

@@ -54,7 +54,9 @@ def test_uncalibrated_it_is_its_gpytorch_model(route, data):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_leave_one_out_is_what_leaving_out_gives(route, monkeypatch):
-    monkeypatch.setattr("gp_deker._posterior.chunks", lambda rows, _: [slice(i, i + 7) for i in range(0, rows, 7)])
+    monkeypatch.setattr(
+        "gp_deker._solvers.posterior.chunks", lambda rows, _: [slice(i, i + 7) for i in range(0, rows, 7)]
+    )
     regressor = quick(route=route, num_inducing=10).fit(*table(30))
     model = regressor.model_
     (x,), residual = model.train_inputs, (model.train_targets - model.mean_module.constant).detach().numpy()

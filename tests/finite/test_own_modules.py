@@ -10,7 +10,8 @@ from gpytorch.kernels import ScaleKernel
 from linear_operator.utils.errors import NanError
 from torch import nn
 
-from gp_deker import EmpiricalNTKernel, GradientFlow, _jacobians, finite, fit
+from gp_deker import EmpiricalNTKernel, GradientFlow, finite, fit
+from gp_deker._numerics import jacobians as _jacobians
 
 from ..modules.support import Written
 from ..support import GP, LargestTensor, assert_matches, dense, posterior_by_cholesky

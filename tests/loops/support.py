@@ -1,7 +1,7 @@
 import torch
 
-from gp_deker._loops.assembly import Signature
-from gp_deker._loops.program import Program
+from gp_deker._engine.jit.strips.assembly import Signature
+from gp_deker._engine.jit.strips.program import Program
 
 
 def elementwise(function, *inputs, cotangent=None):

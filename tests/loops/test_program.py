@@ -11,10 +11,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gp_deker._loops import code, running
-from gp_deker._loops import program as program_module
-from gp_deker._loops.assembly import Signature
-from gp_deker._loops.program import Program
+from gp_deker._engine.jit import code, running
+from gp_deker._engine.jit.strips import program as program_module
+from gp_deker._engine.jit.strips.assembly import Signature
+from gp_deker._engine.jit.strips.program import Program
 
 from ..support import ROOT, threads
 
@@ -127,7 +127,7 @@ def test_entries_that_do_not_settle_are_deferred_until_they_are_too_many():
 def test_the_vector_sizes_of_other_processors(register_bytes):
     script = f"""
 import tests.conftest, torch
-from gp_deker._loops import code
+from gp_deker._engine.jit import code
 from tests.loops import test_program
 code._register_bytes = lambda: {register_bytes}
 torch.set_default_dtype(torch.float64)

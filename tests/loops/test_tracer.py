@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from gp_deker._loops import tracer
-from gp_deker._loops.operations import OPERATIONS
+from gp_deker._engine.jit import tracer
+from gp_deker._engine.jit.operations import OPERATIONS
 
 from .support import elementwise
 

@@ -15,10 +15,12 @@ from gpytorch.priors import LogNormalPrior
 from torch import nn
 
 import gp_deker
-from gp_deker import NNGPKernel, NTKernel, _memory, _progress
-from gp_deker._blocks import program
-from gp_deker._engine.generated_blocks import BlockRunner
+from gp_deker import NNGPKernel, NTKernel
+from gp_deker._engine.jit.blocks import program
+from gp_deker._engine.jit.blocks.tile import BlockRunner
 from gp_deker._engine.policy import choose_runner
+from gp_deker._support import memory as _memory
+from gp_deker._support import progress as _progress
 from gp_deker.activations import ReLU
 
 from ..support import GP, assert_matches, both, dense, gradients, posterior_by_cholesky
@@ -243,7 +245,7 @@ def test_a_fit_learns_every_layers_variances_and_predicts(kind):
 
 def test_a_default_kernel_takes_the_loops_for_a_few_large_images():
     kernel = NNGPKernel.from_module(pooling_net(), (2, 32, 32))
-    assert isinstance(choose_runner("auto", kernel._recursion(), 16, 2048, torch.ones(())), BlockRunner)
+    assert isinstance(choose_runner("auto", kernel._recursion, 16, 2048, torch.ones(())), BlockRunner)
 
 
 @both_evaluations

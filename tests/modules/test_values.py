@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 from gp_deker import NNGPKernel, NTKernel
-from gp_deker._blocks import assembly
 from gp_deker._engine import spatial_tiles
-from gp_deker._modules.lowering import Limit
+from gp_deker._engine.jit.blocks import assembly
 from gp_deker._numerics.records import Layout, flatten
-from gp_deker._positions import recursion
+from gp_deker._recursions.positions import recursion
 from gp_deker._recursions.recursion import Recursion
 from gp_deker.activations import Elementwise
 
@@ -134,8 +133,8 @@ def test_a_spelled_out_network_is_the_fully_connected_kernel(kind, evaluation):
     ours = kind.from_module(nn.Sequential(*layers, nn.Linear(7, 1)), 4, parameterization="ntk", **options)
     plain, x = kind(depth=3, **options), torch.randn(9, 4)
     x[1], x[2], x[3], x[4] = x[0], -x[0], x[0] + 1e-9, 0
-    assert isinstance(ours._recursion(), Recursion)
-    assert (ours.depth, ours.activation, ours._recursion().cost) == (3, plain.activation, plain._recursion().cost)
+    assert isinstance(ours._recursion, Recursion)
+    assert (ours.depth, ours.activation, ours._recursion.cost) == (3, plain.activation, plain._recursion.cost)
     assert_matches(dense(ours, x), dense(plain, x), 1e-14)
     for one, two in zip(*(gradients(dense(each, x), list(each.parameters())) for each in (ours, plain)), strict=True):
         assert_matches(one, two)
@@ -208,7 +207,7 @@ def test_a_gram_matrix_of_many_tiles_matches_a_plain_recursion(evaluation, monke
 def test_only_equal_positions_are_kept_where_nothing_pools():
     layers = [nn.Conv2d(3, 3, 3, padding=1), nn.ReLU(), nn.Conv2d(3, 3, 3, padding=1), nn.ReLU(), nn.Flatten()]
     kernel = NNGPKernel.from_module(nn.Sequential(*layers, nn.Linear(3 * 20 * 30, 1)), (3, 20, 30))
-    assert set(kernel._recursion().schedule.shapes.values()) == {(20, 30), (1, 1)}
+    assert set(kernel._recursion.schedule.shapes.values()) == {(20, 30), (1, 1)}
 
 
 def test_the_loops_memory_does_not_grow_with_depth():
@@ -216,7 +215,7 @@ def test_the_loops_memory_does_not_grow_with_depth():
         layers = [layer for _ in range(depth) for layer in (nn.Conv2d(2, 2, 3, padding=1), nn.ReLU())]
         module = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 1))
         kernel = NNGPKernel.from_module(module, (2, 8, 8))
-        spatial = Limit(kernel._description, "ntk", kernel._biased, None).recursion(progress=False)
+        spatial = kernel._recursion
         terms = spatial.rows(rows(1, (2, 8, 8)), kernel._hyperparameters()).terms
         widths = tuple(each.size(-1) for each in flatten(terms))
         signature = assembly.Signature(torch.float64, Layout.of(terms), widths, listed=False, pullback=False)

@@ -1,12 +1,11 @@
 """Things that users save, built through the public names alone, and what to read from each.
 
-To pin a release, put its package first on the path and run ``python -m tests.saved.cases FILE.pickle.xz``.
+To pin a release, put its package first on the path, and call ``pin`` with a new file and the cases that it can build.
 """
 
 import lzma
 import math
 import pickle
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -178,17 +177,13 @@ def as_arrays(values):
     return [np.asarray(each.detach() if isinstance(each, torch.Tensor) else each) for each in values]
 
 
-def pin(path):
+def pin(path, cases):
     torch.set_default_dtype(torch.float64)
     saved = {}
-    for name, case in CASES.items():
+    for name, case in cases.items():
         torch.manual_seed(0)
         built = case.build()
         case.use(built)
         state = built.state_dict() if isinstance(built, torch.nn.Module) else None
         saved[name] = {"pickle": pickle.dumps(built), "state_dict": state, "values": as_arrays(case.read(built))}
     Path(path).write_bytes(lzma.compress(pickle.dumps(saved)))
-
-
-if __name__ == "__main__":
-    pin(sys.argv[1])

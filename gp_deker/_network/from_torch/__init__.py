@@ -1,0 +1,1 @@
+"""Reading a user's torch module into a description."""

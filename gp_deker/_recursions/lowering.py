@@ -1,0 +1,147 @@
+"""From a network's description to a recursion: the usual one if it has no positions, and otherwise the spatial one."""
+
+import functools
+import math
+from collections import Counter
+from dataclasses import replace
+
+from .._network.axis import identity_maps
+from .._network.description import Description
+from .._network.layer import Layer
+from .._network.operation import Role
+from .._network.pointwise import Activate, Scale
+from .._network.spatial import Input, Pool
+from .._network.sum import Sum
+from .._network.weights import FirstWeights, Weights
+from .._support.checks import Train
+from .equilibrium import Equilibrium, SettledTangent
+from .graph import Graph, Vertex
+from .positions.nodes import Chain, Mix, SpatialNode
+from .positions.recursion import AnyRecursion, SpatialRecursion
+from .recursion import Recursion
+from .ties import HoldTies
+
+
+@functools.lru_cache(maxsize=32)
+def recursion_of(description: Description, train: Train | None, progress: bool) -> AnyRecursion:
+    """:param train: The layers whose tangent kernel is wanted, or ``None`` for the NNGP."""
+    lowering = _Lowering(description, train)
+    return lowering.without_positions() if lowering.has_plain_input() else lowering.with_positions(progress)
+
+
+class _Lowering:
+    def __init__(self, description: Description, train: Train | None) -> None:
+        self._description, self._nodes, self._train = description, description.nodes, train
+        places = list(description.weights)
+        self._first, self._columns = places[0], {place: column for column, place in enumerate(places)}
+        chosen = {None: [], "all": places, "readout": places[-1:]}[train]
+        self._trained = {place for place in chosen if not description.weights[place].is_frozen}
+        if train is not None and not self._trained:
+            raise ValueError(
+                "The tangent kernel is zero, since the layers that would train are frozen. Call "
+                "module.requires_grad_() before from_module, or use parameterization='ntk'."
+            )
+        self._is_piecewise_linear = all(activation._homogeneous for activation in description.activations)
+        # A piecewise linear layer never amplifies an error in the correlation. Only the NTK reads the angle itself.
+        self._needs_exact_angles = not self._is_piecewise_linear or train == "all" or description.is_endless
+
+    def has_plain_input(self) -> bool:
+        """Whether there are no positions, and a single layer of weights reads all of the inputs."""
+        description, start = self._description, self._nodes[0].operation
+        return description.input_shape is None or (
+            isinstance(start, Input)
+            and sorted(start.features) == list(range(math.prod(description.input_shape)))
+            and not description.has_positions
+            and all(node.sources and min(node.sources) >= self._first for node in self._nodes[self._first + 1 :])
+            and all(each.is_identity for weights in description.weights.values() for each in weights.maps)
+            and not any(isinstance(node.operation, Pool) for node in self._nodes)
+        )
+
+    def without_positions(self) -> Recursion:
+        description, first = self._description, self._description.weights[self._first]
+        layers, close_layers, equilibrium = self._segments(self._trained), None, None
+        if description.is_endless:
+            # The fixed point forgets the first layer, so the injected input takes its place.
+            start = FirstWeights("input_variance", first.biased, injected=False, trained=False)
+            (trained,), (frozen,), layers = layers, self._segments(trained=set()), ()
+            tangent = {None: None, "readout": trained, "all": SettledTangent(trained)}[self._train]
+            equilibrium = Equilibrium(frozen, tangent, cost=6 * trained.cost)
+        else:
+            before = [node.operation for node in self._nodes[: self._first]]
+            factor = math.prod(each.factor for each in before if isinstance(each, Scale))
+            injected = any(each.injected for each in description.weights.values())
+            is_trained = self._first in self._trained and not first.is_standard
+            start = FirstWeights("weight_variance", first.biased, injected, is_trained, factor)
+            close_layers = None if self._is_piecewise_linear else self._segments(self._trained, magnify=True)
+        is_biased_later = not first.biased and any(each.biased for each in description.weights.values())
+        return Recursion(
+            start,
+            layers,
+            equilibrium,
+            homogeneous=description.is_homogeneous and not is_biased_later,
+            needs_exact_angles=self._needs_exact_angles,
+            close_layers=close_layers,
+            compile_effort=max((each._compile_effort for each in description.activations), default=1.0),
+        )
+
+    def with_positions(self, progress: bool) -> SpatialRecursion:
+        readers = Counter(source for node in self._nodes for source in node.sources)
+        nodes: list[SpatialNode] = []
+        result_of: list[int] = []
+        for place, (operation, read, grid, _) in enumerate(self._nodes):
+            sources = tuple(result_of[source] for source in read)
+            if isinstance(operation, Input):
+                nodes.append(operation)
+            elif isinstance(operation, Sum) or not all(each.is_identity for each in operation.maps or ()):
+                nodes.append(Mix(sources, operation.maps or identity_maps(grid)))
+                sources = (len(nodes) - 1,)
+            if layers := self._layers(place, self._trained):
+                if isinstance(operation, Activate) and self._needs_exact_angles:
+                    layers.insert(0, HoldTies(by_rounding=True))
+                chain = Chain((sources[0],), grid, Graph.in_series(layers), operation.is_linear, place in self._trained)
+                # Without positions there are higher derivatives, which need the linear steps apart from the others.
+                goes_on = self._description.has_positions and readers[read[0]] == 1 and place not in self._columns
+                if isinstance(before := nodes[sources[0]], Chain) and goes_on:
+                    nodes[sources[0]] = _joined(before, chain)
+                    result_of.append(sources[0])
+                    continue
+                nodes.append(chain)
+            result_of.append(len(nodes) - 1)
+        return SpatialRecursion(tuple(nodes), self._needs_exact_angles, progress, self._are_activations_biased())
+
+    def _are_activations_biased(self) -> bool:
+        """Whether a bias has come before each of them."""
+        has_bias: list[bool] = []
+        for operation, sources, *_ in self._nodes:
+            has_bias.append((isinstance(operation, Weights) and operation.biased) or any(has_bias[i] for i in sources))
+        return all(has_bias[place] for place, node in enumerate(self._nodes) if isinstance(node.operation, Activate))
+
+    def _layers(self, place: int, trained: set[int], magnify: bool = False, first_column: int = 0) -> list[Layer]:
+        role = Role(self._columns.get(place, 0) - first_column, place in trained, self._train == "all", magnify)
+        return self._nodes[place].operation.layers(role)
+
+    def _segments(self, trained: set[int], magnify: bool = False) -> tuple[Layer, ...]:
+        """The nodes after the first weights. They are cut where nothing passes by, so that equal pieces share code."""
+        vertices = [Vertex(layer, (0,)) for layer in self._layers(self._first, trained)[1:]]
+        segments, vertex_of = [], {self._first: len(vertices)}
+        # The columns of the variances that the present piece reads.
+        start, stop = 0 if vertices else 1, 1
+        for place, (operation, read, *_) in enumerate(self._nodes[self._first + 1 :], start=self._first + 1):
+            sources, layers = tuple(vertex_of[source] for source in read), self._layers(place, trained, magnify, start)
+            if isinstance(operation, Activate) and sources != (0,):
+                layers.insert(0, HoldTies(by_rounding=False))
+            for layer in [operation] if isinstance(operation, Sum) else layers:
+                vertices.append(Vertex(layer, sources))
+                sources = (len(vertices),)
+            stop += isinstance(operation, Weights)
+            is_passed_by = any(self._description.last_readers[earlier] > place for earlier in vertex_of)
+            vertex_of[place] = len(vertices)
+            if isinstance(operation, Weights | Sum) and not is_passed_by and Graph(tuple(vertices)).cost:
+                segments.append(Graph(tuple(vertices), range(start, stop)))
+                vertices, vertex_of, start = [], {place: 0}, stop
+        return (*segments, Graph(tuple(vertices), range(start, stop))) if vertices else tuple(segments)
+
+
+def _joined(first: Chain, second: Chain) -> Chain:
+    layers = [layer for chain in (first, second) for layer, _ in chain.layers.vertices]
+    return replace(first, layers=Graph.in_series(layers), is_linear=first.is_linear and second.is_linear)
