@@ -69,9 +69,12 @@ def test_a_public_name_describes_its_arguments(name):
     public, text = PUBLIC[name], PUBLIC[name].__doc__
     if other := re.search(r":(?:class|func):`(\w+)`.*It takes the same arguments", text):
         text = PUBLIC[f"{name.rpartition('.')[0]}.{other[1]}"].__doc__
+    parameters = set(re.findall(r":param (\w+):", text))
+    if "The other arguments are as in the constructor" in text:
+        parameters |= set(inspect.signature(public).parameters) & set(inspect.signature(public.__self__).parameters)
     if inspect.isclass(public):
         public = public.__init__ if inspect.isfunction(public.__init__) else lambda: None
-    assert set(re.findall(r":param (\w+):", text)) == set(inspect.signature(public).parameters) - {"self"}
+    assert parameters == set(inspect.signature(public).parameters) - {"self"}
 
 
 def test_the_reference_has_every_public_module():

@@ -1,5 +1,7 @@
 """A dense kernel matrix, or its paired entries."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,15 +11,15 @@ from .._numerics.records import map_tensors
 from .._numerics.stages import EAGER, Runner
 from .._recursions.higher_order import plain_entries
 from .._recursions.positions.recursion import AnyRecursion, SpatialRecursion
+from .._recursions.recursion import Recursion
 from .._support.autograd import first_order, is_forward_mode, refuse_forward_mode
-from .._support.memory import require_memory
 from .._support.precision import may_round
 from .higher_order import with_higher_derivatives
-from .jit.strips.inputs import packed_rows, paired_entries
-from .jit.strips.loops import LoopRunner
-from .jit.strips.tiling import GeneratedTiling
+from .jit.inputs import from_inputs
+from .jit.loops import LoopRunner
+from .jit.tiling import GeneratedTiling, loop_budget
 from .packing import PackedRows
-from .recomputed import batch_shape_of, compute
+from .recomputed import Calculation, batch_shape_of, compute
 from .spatial_tiles import SpatialTiling
 from .tiles import Tiling, tile_budget
 
@@ -26,43 +28,31 @@ def differentiable(
     recursion: AnyRecursion, x1: Tensor, x2: Tensor, hyperparameters: dict[str, Tensor], run: Runner, *, diag: bool
 ) -> Tensor:
     """:func:`between`, with second and forward-mode derivatives unless the network has positions."""
-    names, inputs = list(hyperparameters), [*hyperparameters.values(), *([x1] if x1 is x2 else [x1, x2])]
     if isinstance(recursion, SpatialRecursion) and recursion.has_positions:
-        refuse_forward_mode(*inputs)
+        refuse_forward_mode(x1, x2, *hyperparameters.values())
         return between(recursion, x1, x2, hyperparameters, run, diag=diag)
-
-    def arguments(flat: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        return flat[len(names)], flat[-1], dict(zip(names, flat, strict=False))
-
-    def plain(*flat: Tensor) -> Tensor:
-        return plain_entries(recursion, *arguments(flat), diag=diag)
-
     if is_forward_mode(x1):
-        return plain(*inputs)
-    return with_higher_derivatives(lambda *flat: between(recursion, *arguments(flat), run, diag=diag), plain, inputs)
+        return plain_entries(recursion, x1, x2, hyperparameters, diag=diag)
+    if isinstance(run, LoopRunner) and isinstance(recursion, Recursion):
+        result = from_inputs(run, x1, x2, hyperparameters, partial(between, recursion, run=EAGER), diag)
+        if result is not None:
+            return result
+
+    def by(entries: Callable[..., Tensor], *flat: Tensor) -> Tensor:
+        return entries(
+            recursion, flat[len(hyperparameters)], flat[-1], dict(zip(hyperparameters, flat, strict=False)), diag=diag
+        )
+
+    inputs = [*hyperparameters.values(), *([x1] if x1 is x2 else [x1, x2])]
+    return with_higher_derivatives(partial(by, partial(between, run=run)), partial(by, plain_entries), inputs)
 
 
 def between(
     recursion: AnyRecursion, x1: Tensor, x2: Tensor, hyperparameters: dict[str, Tensor], run: Runner, *, diag: bool
 ) -> Tensor:
     """The matrix of two sets of inputs, or its paired entries. Pass one tensor twice for a Gram matrix."""
-    inputs = [x1] if x1 is x2 else [x1, x2]
-    if not isinstance(run, LoopRunner):
-        sides = [recursion.rows(x, hyperparameters) for x in inputs]
-        return (paired if diag else matrix)(recursion, sides[0], sides[-1], run)
-
-    def eagerly(values: dict[str, Tensor], x1: Tensor, x2: Tensor) -> Tensor:
-        return between(recursion, x1, x2, values, EAGER, diag=x1.size(-2) > 1).reshape(len(x2), -1, 1)
-
-    # Under BoTorch's acquisition functions, each candidate has its own copy of the training rows.
-    is_paired = diag or (x1.size(-2) == 1 and x2.dim() > 2)
-    if is_paired and (entries := paired_entries(run.loops, x1, x2, hyperparameters, eagerly)) is not None:
-        return entries if diag else entries.unsqueeze(-2)
-    packed = [packed_rows(run.loops, x, hyperparameters) for x in inputs]
-    if not diag:
-        return _tiled(recursion, packed, run)
-    packed = [side._replace(tensors=[each.unsqueeze(-2) for each in side.tensors]) for side in packed]
-    return _tiled(recursion, packed, run)[..., 0, 0]
+    sides = [recursion.rows(x, hyperparameters) for x in ([x1] if x1 is x2 else [x1, x2])]
+    return (paired if diag else matrix)(recursion, sides[0], sides[-1], run)
 
 
 def matrix(recursion: AnyRecursion, left: Any, right: Any, run: Runner) -> Tensor:
@@ -91,8 +81,7 @@ def tiling_of(recursion: AnyRecursion, sides: list[PackedRows], run: Runner, bat
     if isinstance(recursion, SpatialRecursion):
         return SpatialTiling(recursion, run, *arguments, budget=0)
     if isinstance(run, LoopRunner):
-        # The loops keep no layers for their pullback, and each thread has a cache of its own.
-        return GeneratedTiling(recursion, run, *arguments, tile_budget(1, one.device) * torch.get_num_threads())
+        return GeneratedTiling(recursion, run, *arguments, loop_budget())
     return Tiling(recursion, run, *arguments, tile_budget(recursion.cost, one.device, compiled=run is not EAGER))
 
 
@@ -105,8 +94,5 @@ def _tiled(recursion: AnyRecursion, sides: list[PackedRows], run: Runner) -> Ten
     terms = [tensor for side in sides for tensor in side.tensors]
     batch_shape = batch_shape_of(*terms)
     tiling = tiling_of(recursion, sides, run, batch_shape.numel())
-    batch, rows, columns = tiling.shape
-    remedy = "Use matrix_free=True, under a solver that needs only products, or inducing points."
-    needed = batch * rows * columns * terms[0].element_size()
-    require_memory(needed, terms[0].device, f"A dense {rows} x {columns} kernel matrix", remedy)
-    return compute(tiling, batch_shape, terms, keep_result=recursion.equilibrium is not None)
+    shape, has_solve = (*batch_shape, *tiling.shape[1:]), recursion.equilibrium is not None
+    return compute(Calculation(tiling, batch_shape, tiling.shape, shape, has_solve), terms)

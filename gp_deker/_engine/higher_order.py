@@ -3,7 +3,7 @@
 The fast gradient is made a constant. To it is added a zero that has the derivatives of the plain gradient.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,15 @@ def with_higher_derivatives(fast: Function, plain: Function, inputs: Sequence[Te
         return fast(*inputs)
     stand_ins = iter(_ConstantGradient.apply(*wanted))
     result = fast(*(next(stand_ins) if each.requires_grad else each for each in inputs))
-    return _Result.apply(plain, result, *inputs)
+    return _WithPlainGradient.apply(plain, result, *inputs)
+
+
+def zeros_with_derivatives(plain: Function, gradient: Tensor, inputs: Sequence[Tensor]) -> Iterable[Tensor]:
+    """One for each input. They have the derivatives of the plain function's gradient in it."""
+    if not has_memory(gradient) and has_memory(inputs[0]):
+        # Under `jacobian(..., vectorize=True)` a function of the gradient would silently leave the graph.
+        return map(refusing_zeros, inputs)
+    return _ZeroGradient.apply(plain, gradient, *inputs)
 
 
 class _ConstantGradient(torch.autograd.Function):
@@ -43,7 +51,7 @@ class _ConstantGradient(torch.autograd.Function):
             return tuple(None if each is None else each.clone() for each in gradients)
 
 
-class _Result(torch.autograd.Function):
+class _WithPlainGradient(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -59,10 +67,7 @@ class _Result(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if not torch.is_grad_enabled():
             return None, gradient, *[None] * (len(ctx.needs_input_grad) - 2)
-        if not has_memory(gradient) and has_memory(ctx.saved_tensors[0]):
-            # Under `jacobian(..., vectorize=True)` a function of the gradient would silently leave the graph.
-            return None, gradient, *map(refusing_zeros, ctx.saved_tensors)
-        return None, gradient, *_ZeroGradient.apply(ctx.plain, gradient, *ctx.saved_tensors)
+        return None, gradient, *zeros_with_derivatives(ctx.plain, gradient, ctx.saved_tensors)
 
 
 class _ZeroGradient(torch.autograd.Function):
@@ -86,4 +91,4 @@ class _ZeroGradient(torch.autograd.Function):
             return torch.func.jvp(ctx.plain, tuple(each.contiguous() for each in point), directions)[1]
 
         change, pullback, *_ = torch.func.vjp(along_directions, *inputs)
-        return None, change, *pullback(gradient)
+        return None, change.reshape(gradient.shape), *pullback(gradient.reshape(change.shape))

@@ -1,13 +1,10 @@
 """When to compile, and when not to store a matrix."""
 
-import contextlib
 import math
 import warnings
-from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,10 +16,11 @@ from .._support.memory import total_bytes
 from .._support.precision import rounds_products
 from .._support.private_names import compiler_cause
 from .._support.settings import ALWAYS_STORED_ROWS
+from .._support.threads import Switch
 from .compiled import CompiledRunner
-from .jit.blocks.tile import BlockLoops, BlockRunner
+from .jit.blocks.tiling import BlockLoops
 from .jit.code import NoLoopsHereError
-from .jit.strips.loops import LoopRunner, Loops
+from .jit.loops import LoopRunner, Loops, Programs
 from .ranks import Ranks
 
 Evaluation = Literal["auto", "eager", "compiled"]
@@ -34,7 +32,7 @@ _WORK_THAT_REPAYS_COMPILING = {"cpu": 1e7, "cuda": 2e10}
 _WORK_OF_A_CALL = 30_000
 # A call with gradients in the hyperparameters is a step of training, which will have about this many.
 _TRAINING_STEPS = 100
-# Smaller calls always stay eager, so that a toy example gives the same bits whatever came before it.
+# Smaller calls stay eager outside a search, so that a toy example gives the same bits whatever came before it.
 _FEWEST_ENTRIES = 100
 # With more features than this for each unit of cost, the time goes to multiplying rows, which torch does faster.
 _WIDEST_ROWS = 200
@@ -43,7 +41,9 @@ _SMALLEST_LAUNCH = 100_000
 # A dense fit or prediction holds about five matrices at once.
 _LARGEST_STORED_FRACTION = 1 / 8
 
-_BY_SIZE_ALONE = ContextVar("by_size_alone", default=False)
+#: On a CPU, has ``"auto"`` go by size alone. Searches and iterative solves magnify rounding, so they would not repeat
+#: if the choice depended on earlier calls.
+BY_SIZE_ALONE = Switch()
 
 
 @dataclass
@@ -57,10 +57,13 @@ class _History:
     failed: bool = False
 
     @cached_property
-    def loops(self) -> Loops | BlockLoops:
-        if isinstance(self.recursion, SpatialRecursion):
-            return BlockLoops(self.recursion, self.dtype)
-        return Loops(self.recursion, self.dtype)
+    def loops(self) -> Programs[Any]:
+        recursion = self.recursion
+        return (
+            BlockLoops(recursion, self.dtype)
+            if isinstance(recursion, SpatialRecursion)
+            else Loops(recursion, self.dtype)
+        )
 
     def carry_on_eagerly(self, error: Exception) -> None:
         if not self.failed:
@@ -95,21 +98,13 @@ def is_too_large_to_store(batch: int, rows: int, columns: int, like: Tensor) -> 
     return batch * rows * columns * like.element_size() > _LARGEST_STORED_FRACTION * total_bytes(like.device)
 
 
-@contextlib.contextmanager
-def choosing_by_size() -> Iterator[None]:
-    """On a CPU, have this thread's ``"auto"`` go by size alone.
+def choose_runner(
+    evaluation: Evaluation, recursion: AnyRecursion, entries: int, features: int, like: Tensor, is_search: bool = False
+) -> Runner:
+    """The runner for this many distinct entries. ``like`` requires a gradient if the hyperparameters do.
 
-    Searches and iterative solves magnify rounding, so they would not repeat if the choice depended on earlier calls.
+    :param is_search: Whether the inputs require a gradient, as in the many tiny calls that optimise an acquisition.
     """
-    token = _BY_SIZE_ALONE.set(True)
-    try:
-        yield
-    finally:
-        _BY_SIZE_ALONE.reset(token)
-
-
-def choose_runner(evaluation: Evaluation, recursion: AnyRecursion, entries: int, features: int, like: Tensor) -> Runner:
-    """The runner for this many distinct entries. ``like`` requires a gradient if the hyperparameters do."""
     on_cpu = like.device.type == "cpu"
     # Anomaly detection is to name the operation that gave a NaN, and a loop has none.
     if evaluation == "eager" or torch.is_anomaly_enabled() or (not on_cpu and recursion.compile_effort == math.inf):
@@ -123,21 +118,20 @@ def choose_runner(evaluation: Evaluation, recursion: AnyRecursion, entries: int,
     if evaluation == "compiled":
         history.work = math.inf
     elif history.failed or not (
-        _repays_loops(history, entries, features, like) if on_cpu else _repays_compiler(history, entries)
+        _repays_loops(history, max(entries, _FEWEST_ENTRIES * is_search), features, like)
+        if on_cpu
+        else _repays_compiler(history, entries)
     ):
         return EAGER
     on_failure = history.refuse if evaluation == "compiled" else history.carry_on_eagerly
-    if not on_cpu:
-        return CompiledRunner(on_failure)
-    loops = history.loops
-    return BlockRunner(loops, on_failure) if isinstance(loops, BlockLoops) else LoopRunner(loops, on_failure)
+    return LoopRunner(history.loops, on_failure) if on_cpu else CompiledRunner(on_failure)
 
 
 def _repays_loops(history: _History, entries: int, features: int, like: Tensor) -> bool:
     work = entries * history.recursion.cost
     if entries * history.recursion.block_entries < _FEWEST_ENTRIES or features > _WIDEST_ROWS * history.recursion.cost:
         return False
-    if not _BY_SIZE_ALONE.get():
+    if not BY_SIZE_ALONE:
         steps = _TRAINING_STEPS if like.requires_grad and torch.is_grad_enabled() else 1
         history.work += work * steps + _WORK_OF_A_CALL
     # A fit is seldom the only one, so it is enough that two would repay the build.

@@ -28,7 +28,7 @@ def bilinear_gradients(tiling: Tiling, terms: Sequence[Tensor], left: Tensor, ri
         return part
 
     with full_precision(left.device):
-        parts = _own_tiles(tiling, left.device).pull_back(terms, [True] * len(terms), cotangent, known=None)
+        parts = _own_tiles(tiling, left.device).pull_back_tiles(terms, [True] * len(terms), cotangent, known=None)
     gradients = [torch.zeros_like(term) if part is None else part for part, term in zip(parts, terms, strict=True)]
     if Ranks.current is None:
         return gradients

@@ -1,14 +1,15 @@
 """An autograd function that keeps only its inputs, so that memory does not grow with depth."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._support.autograd import has_memory, refuse_second_derivative
+from .._support.autograd import has_memory, refuse_second_derivative, sum_of, with_signature
 from .._support.private_names import write_count
+from .higher_order import zeros_with_derivatives
 
 
 class Computation(Protocol):
@@ -22,12 +23,22 @@ class Computation(Protocol):
         """:param known: The result, if it is still at hand."""
 
 
-def compute(
-    computation: Computation, batch_shape: torch.Size, terms: Sequence[Tensor], keep_result: bool = False
-) -> Tensor:
-    """The result for ``... x n x k`` terms that broadcast to this batch shape. It has first derivatives only."""
-    result = _Result.apply(computation, batch_shape, keep_result, *terms)
-    return result.view(*batch_shape, *result.shape[1:])
+class Calculation(NamedTuple):
+    """A computation on ``... x n x k`` terms that broadcast to a batch shape."""
+
+    computation: Computation
+    batch_shape: torch.Size
+    #: Of the computation's own result, and as the caller gets it.
+    flat_shape: tuple[int, int, int]
+    shape: tuple[int, ...]
+    #: Whether the result gives a fixed-point solve its start in the backward pass.
+    has_solve: bool = False
+    #: The same function in plain torch code. Without it there are first derivatives only.
+    plain: Callable[..., Tensor] | None = None
+
+
+def compute(calculation: Calculation, terms: Sequence[Tensor]) -> Tensor:
+    return _Recomputed.apply(calculation, *terms)
 
 
 def batch_shape_of(*tensors: Tensor) -> torch.Size:
@@ -42,27 +53,34 @@ def flat_batch(term: Tensor, batch_shape: torch.Size) -> Tensor:
     return term.expand(*batch_shape, -1, -1).reshape(batch_shape.numel(), *term.shape[-2:])
 
 
-class _Result(torch.autograd.Function):
+class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(computation: Computation, batch_shape: torch.Size, keep_result: bool, *terms: Tensor) -> Tensor:
-        return computation.result([flat_batch(term, batch_shape) for term in terms])
+    @with_signature
+    def forward(calculation: Calculation, *terms: Tensor) -> Tensor:
+        result = calculation.computation.result([flat_batch(term, calculation.batch_shape) for term in terms])
+        # A view would forbid the in-place updates that callers are entitled to.
+        return result.view(calculation.shape).detach()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.computation, ctx.batch_shape, keep_result, *terms = inputs
+        ctx.calculation, *terms = inputs
         ctx.save_for_backward(*terms)
-        # The result gives a solve its start in the backward pass, unless the caller has overwritten it by then.
-        ctx.writes = write_count(output) if keep_result else None
+        ctx.writes = write_count(output) if ctx.calculation.has_solve else None
         ctx.result = None if ctx.writes is None else output.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        # The caller may have overwritten the result by now.
         known = ctx.result if ctx.result is not None and write_count(ctx.result) == ctx.writes else None
-        fixed = ctx.computation, ctx.batch_shape, ctx.needs_input_grad[3:]
-        terms = ctx.saved_tensors
+        terms, plain = ctx.saved_tensors, ctx.calculation.plain
+        arguments: Any = (ctx.calculation, ctx.needs_input_grad[1:]), gradient, known, *terms
+        if plain is not None and torch.is_grad_enabled():
+            with torch.no_grad():
+                constants = _Gradients.apply(*arguments)
+            return None, *map(sum_of, constants, zeros_with_derivatives(plain, gradient, terms))
         # A plain backward pass needs no function of its own, and calling one takes longer than a small matrix does.
         is_plain = not torch.is_grad_enabled() and all(map(has_memory, (gradient, *terms)))
-        return None, None, None, *(_Gradients.forward if is_plain else _Gradients.apply)(fixed, gradient, known, *terms)
+        return None, *(_Gradients.forward if is_plain else _Gradients.apply)(*arguments)
 
 
 class _Gradients(torch.autograd.Function):
@@ -70,8 +88,11 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(fixed: tuple[Any, ...], gradient: Tensor, known: Tensor | None, *terms: Tensor) -> tuple[Any, ...]:
-        computation, batch_shape, wanted = fixed
-        parts = computation.gradients([flat_batch(term, batch_shape) for term in terms], wanted, gradient, known)
+        (computation, batch_shape, shape, *_), wanted = fixed
+        flat = [flat_batch(term, batch_shape) for term in terms]
+        parts = computation.gradients(
+            flat, wanted, gradient.reshape(shape), None if known is None else known.view(shape)
+        )
         return tuple(
             part.reshape(*batch_shape, *part.shape[1:]).sum_to_size(term.shape) if need and part is not None else None
             for part, term, need in zip(parts, terms, wanted, strict=True)

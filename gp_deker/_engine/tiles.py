@@ -11,8 +11,11 @@ from torch import Tensor
 
 from .._numerics.stages import Runner
 from .._recursions.positions.recursion import AnyRecursion
-from .._support.memory import allocate
+from .._recursions.recursion import Recursion
+from .._support.autograd import pull_back
+from .._support.memory import allocate, require_memory
 from .._support.precision import full_precision
+from .._support.reporting import Progress
 from .packing import Packing
 
 # On a CPU a tile's temporaries should stay in cache, and all its layers, kept for backward, in about 100 MB.
@@ -23,6 +26,8 @@ _COMPILED_FACTOR = 2
 # An accelerator needs larger tiles to hide the cost of a launch.
 _ACCELERATOR_FACTOR = 32
 _STRIPS = 15
+# An eager tile of a network with positions stores about this many entries from one pass to the next.
+_STORED_ENTRIES = 2**22
 
 
 def tile_budget(cost: int, device: torch.device, compiled: bool = False) -> int:
@@ -30,6 +35,13 @@ def tile_budget(cost: int, device: torch.device, compiled: bool = False) -> int:
     entries = min(_MAX_ENTRIES, max(1024, _MAX_ENTRIES_TIMES_COST // cost))
     entries *= _COMPILED_FACTOR if compiled else 1
     return entries if device.type == "cpu" else entries * _ACCELERATOR_FACTOR
+
+
+def eager_budget(recursion: AnyRecursion, device: torch.device) -> int:
+    if isinstance(recursion, Recursion):
+        return tile_budget(recursion.cost, device)
+    in_cache = tile_budget(recursion.block_cost, device) // recursion.block_entries
+    return max(1, min(in_cache, _STORED_ENTRIES // recursion.stored_entries))
 
 
 class Tile(NamedTuple):
@@ -83,9 +95,18 @@ class Tiling:
     #: Several processes can take tiles in turn. This one takes those from ``rank`` on, in steps of ``ranks``.
     rank: int = 0
     ranks: int = 1
+    #: Is told of the pairs of rows that are done.
+    progress: Progress | None = None
 
     def __iter__(self) -> Iterator[Tile]:
-        return islice(self._all_tiles(), self.rank, None, self.ranks)
+        for tile in islice(self._all_tiles(), self.rank, None, self.ranks):
+            yield tile
+            if self.progress is not None:
+                self.progress.advance((math.prod(tile.shape) + math.prod(tile.mirror.shape)) / (1 + self.symmetric))
+
+    @property
+    def term_count(self) -> int:
+        return len(self.packing.widths) * (1 if self.symmetric else 2)
 
     def _all_tiles(self) -> Iterator[Tile]:
         batch, rows, columns = self.shape
@@ -105,7 +126,7 @@ class Tiling:
 
     def result(self, terms: Sequence[Tensor]) -> Tensor:
         """The whole matrix."""
-        result = allocate(self.shape, terms[0])
+        result = self._allocate(terms[0])
         terms = [term.detach() for term in terms]
         for tile in self:
             values = self.values(tile, terms)
@@ -126,7 +147,7 @@ class Tiling:
                 part.narrow(-1, -tile.mirrored, tile.mirrored).add_(gradient[tile.mirror.entries].mT)
             return part
 
-        return self.pull_back(terms, wanted, cotangent, known)
+        return self.pull_back_tiles(terms, wanted, cotangent, known)
 
     def product(self, terms: Sequence[Tensor], vectors: Tensor) -> Tensor:
         """The tiles' part of the matrix times ``batch x columns x t`` vectors."""
@@ -144,7 +165,7 @@ class Tiling:
     def values(self, tile: Tile, terms: Sequence[Tensor]) -> Tensor:
         return self._entries(self._pieces(tile, terms), self.run)
 
-    def pull_back(
+    def pull_back_tiles(
         self, terms: Sequence[Tensor], wanted: Sequence[bool], cotangent: Callable[[Tile], Tensor], known: Tensor | None
     ) -> list[Tensor | None]:
         """The terms' gradients, given each tile's. Tiles are recomputed, so only one graph is alive at a time."""
@@ -167,14 +188,14 @@ class Tiling:
     def _pull_back_tile(
         self, tile: Tile, pieces: list[Tensor], wanted: list[bool], cotangent: Tensor, known: Tensor | None
     ) -> list[Tensor | None]:
-        leaves = [piece.requires_grad_() for piece, is_wanted in zip(pieces, wanted, strict=True) if is_wanted]
-        with torch.enable_grad():
-            values = self._entries(pieces, self.run.for_backward(cotangent), known)
-        if not values.requires_grad:
-            return [None] * len(pieces)
-        with full_precision(values.device):
-            parts = iter(torch.autograd.grad(values, leaves, cotangent, allow_unused=True))
-        return [next(parts) if is_wanted else None for is_wanted in wanted]
+        run = self.run.for_backward(cotangent)
+        return pull_back(lambda leaves: self._entries(leaves, run, known), pieces, wanted, cotangent)
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        what = f"A dense {self.shape[1]} x {self.shape[2]} kernel matrix"
+        remedy = "Use matrix_free=True, under a solver that needs only products, or inducing points."
+        require_memory(math.prod(self.shape) * like.element_size(), like.device, what, remedy)
+        return allocate(self.shape, like)
 
     def _pieces(self, tile: Tile, terms: Sequence[Tensor]) -> list[Tensor]:
         return [terms[i][index] for i, index in self._locations(*tile.entries, len(terms))]

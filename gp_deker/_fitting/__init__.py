@@ -7,12 +7,12 @@ import torch
 from gpytorch.models import ExactGP
 from sklearn.exceptions import ConvergenceWarning
 
-from .._engine.policy import choosing_by_size
+from .._engine.policy import BY_SIZE_ALONE
 from .._saved import saved_as
 from .._support.checks import check_count
 from .._support.model_checks import check_model
 from .._support.precision import full_precision
-from .._support.progress import allowing_bars
+from .._support.reporting import NO_BARS
 from .diagnostics import calls_everything_noise, warn_if_inducing_points_round
 from .likelihood import evidence
 from .optimize import Optimizer
@@ -64,8 +64,8 @@ def fit(model: ExactGP, *, max_iter: int = 500, progress: bool = True) -> FitRes
     with (
         torch.inference_mode(False),
         full_precision(model.train_targets.device),
-        choosing_by_size(),
-        allowing_bars(progress),
+        BY_SIZE_ALONE.on(),
+        NO_BARS.on(not progress),
     ):
         model.train()
         try:

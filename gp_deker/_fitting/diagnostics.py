@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._support.checks import rounding_remedy
 from .._support.lazy_kernels import diagonal
+from .._support.reporting import warn_numerical
 from .._support.threads import GLOBAL_STATE_LOCK
-from .._support.warnings import warn_numerical
 from .likelihood import training_prior
 from .start import target_variance
 

@@ -13,8 +13,8 @@ from scipy.optimize import Bounds
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .._support.reporting import NO_WARNINGS
 from .._support.threads import single_threaded_scipy
-from .._support.warnings import silenced
 from .coordinates import Coordinates, Vector
 from .likelihood import NUMERICAL_FAILURES, evidence
 from .search import NOISY, Patience, Search
@@ -114,7 +114,7 @@ def _searching(model: ExactGP) -> Iterator[None]:
     saved = [(module, module.active_dims) for module in model.modules() if isinstance(module, Kernel)]
     try:
         # Trial points need not warn, since the final point is evaluated again.
-        with torch.enable_grad(), single_threaded_scipy(), silenced():
+        with torch.enable_grad(), single_threaded_scipy(), NO_WARNINGS.on():
             yield
     finally:
         # GPyTorch loses `active_dims` when an interrupt arrives while a kernel is being evaluated.

@@ -15,7 +15,6 @@ from .._support.lazy_kernels import diagonal
 from ..kernels import DEKERKernel
 from ..kernels._base import RecursiveKernel, own_kernels
 from ..kernels._hyperparameter import learnable_value
-from ..kernels._network import NetworkKernel
 from .likelihood import training_prior
 
 _NOISE_FRACTION = 0.03
@@ -73,7 +72,7 @@ def _lengthscale(kernel: Kernel, x: Tensor) -> Tensor:
     if kernel.lengthscale.size(-1) != spread.size(-1):
         spread = spread.mean(-1, keepdim=True)
     # These kernels divide by the number of features themselves.
-    divides = isinstance(kernel, NetworkKernel) or (isinstance(kernel, DEKERKernel) and kernel.constant_variance)
+    divides = isinstance(kernel, RecursiveKernel) and (kernel._SPHERE.is_averaged or kernel.constant_variance)
     return spread.sqrt() * (1.0 if divides else math.sqrt(x.size(-1)))
 
 

@@ -10,7 +10,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .._solvers.lanczos import block_lanczos, block_width
-from .._support.warnings import warn_numerical
+from .._support.reporting import warn_numerical
 from .dynamics import Dynamics
 from .schedule import Schedule
 from .snapshot import Snapshot

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._support.autograd import value_and_slope
-from .._support.warnings import warn_numerical
+from .._support.reporting import warn_numerical
 from .plain import PlainRunner, with_value
 from .records import detached
 from .stages import EAGER, Runner, Stage

@@ -12,6 +12,7 @@ from .._network.layer import DataMoments, Hyperparameters, Layer, PairState, Row
 from .._numerics.angles import Embedding, embed
 from .._numerics.magnify import Zoom, magnified_versine, squared_separation
 from .._numerics.pair import GaussianPair, safe_sqrt
+from .._numerics.sphere import Sphere
 from ..activations._base import Integrals, Nonlinearity
 from ..data_maps import DataMap
 from ..families import Family
@@ -19,7 +20,9 @@ from .equilibrium import Equilibrium
 from .recursion import Recursion
 
 
-def deker_recursion(family: Family, data_map: DataMap, depth: int | float, biased: bool) -> Recursion:
+def deker_recursion(
+    family: Family, data_map: DataMap, depth: int | float, biased: bool, sphere: Sphere | None = None
+) -> Recursion:
     def layers(updates: int, magnify: bool = False) -> tuple[Layer, ...]:
         return (Data(data_map, magnify and not data_map._homogeneous), *(Update(family, magnify),) * updates)
 
@@ -32,6 +35,7 @@ def deker_recursion(family: Family, data_map: DataMap, depth: int | float, biase
         needs_exact_angles=True,
         close_layers=None if infinite or not depth or family._homogeneous else layers(int(depth), magnify=True),
         compile_effort=family._compile_effort,
+        sphere=sphere,
     )
 
 

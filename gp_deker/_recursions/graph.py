@@ -26,8 +26,8 @@ class Graph(Layer):
     columns: range | None = field(default=None, compare=False)
 
     @classmethod
-    def in_series(cls, layers: Sequence[Layer | Sum]) -> "Graph":
-        return cls(tuple(Vertex(layer, (source,)) for source, layer in enumerate(layers)))
+    def in_series(cls, layers: Sequence[Layer | Sum], columns: range | None = None) -> "Graph":
+        return cls(tuple(Vertex(layer, (source,)) for source, layer in enumerate(layers)), columns)
 
     @property
     def cost(self) -> int:  # type: ignore[override]

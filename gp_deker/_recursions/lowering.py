@@ -13,6 +13,7 @@ from .._network.pointwise import Activate, Scale
 from .._network.spatial import Input, Pool
 from .._network.sum import Sum
 from .._network.weights import FirstWeights, Weights
+from .._numerics.sphere import Sphere
 from .._support.checks import Train
 from .equilibrium import Equilibrium, SettledTangent
 from .graph import Graph, Vertex
@@ -23,10 +24,12 @@ from .ties import HoldTies
 
 
 @functools.lru_cache(maxsize=32)
-def recursion_of(description: Description, train: Train | None, progress: bool) -> AnyRecursion:
+def recursion_of(
+    description: Description, train: Train | None, progress: bool, sphere: Sphere | None = None
+) -> AnyRecursion:
     """:param train: The layers whose tangent kernel is wanted, or ``None`` for the NNGP."""
     lowering = _Lowering(description, train)
-    return lowering.without_positions() if lowering.has_plain_input() else lowering.with_positions(progress)
+    return lowering.without_positions(sphere) if lowering.has_plain_input() else lowering.with_positions(progress)
 
 
 class _Lowering:
@@ -57,7 +60,7 @@ class _Lowering:
             and not any(isinstance(node.operation, Pool) for node in self._nodes)
         )
 
-    def without_positions(self) -> Recursion:
+    def without_positions(self, sphere: Sphere | None) -> Recursion:
         description, first = self._description, self._description.weights[self._first]
         layers, close_layers, equilibrium = self._segments(self._trained), None, None
         if description.is_endless:
@@ -82,6 +85,7 @@ class _Lowering:
             needs_exact_angles=self._needs_exact_angles,
             close_layers=close_layers,
             compile_effort=max((each._compile_effort for each in description.activations), default=1.0),
+            sphere=sphere,
         )
 
     def with_positions(self, progress: bool) -> SpatialRecursion:
@@ -95,10 +99,17 @@ class _Lowering:
             elif isinstance(operation, Sum) or not all(each.is_identity for each in operation.maps or ()):
                 nodes.append(Mix(sources, operation.maps or identity_maps(grid)))
                 sources = (len(nodes) - 1,)
-            if layers := self._layers(place, self._trained):
+            column = self._columns.get(place, 0)
+            if layers := self._layers(place, self._trained, first_column=column):
                 if isinstance(operation, Activate) and self._needs_exact_angles:
                     layers.insert(0, HoldTies(by_rounding=True))
-                chain = Chain((sources[0],), grid, Graph.in_series(layers), operation.is_linear, place in self._trained)
+                chain = Chain(
+                    (sources[0],),
+                    grid,
+                    Graph.in_series(layers, range(column, column + 1)),
+                    operation.is_linear,
+                    place in self._trained,
+                )
                 # Without positions there are higher derivatives, which need the linear steps apart from the others.
                 goes_on = self._description.has_positions and readers[read[0]] == 1 and place not in self._columns
                 if isinstance(before := nodes[sources[0]], Chain) and goes_on:
@@ -144,4 +155,6 @@ class _Lowering:
 
 def _joined(first: Chain, second: Chain) -> Chain:
     layers = [layer for chain in (first, second) for layer, _ in chain.layers.vertices]
-    return replace(first, layers=Graph.in_series(layers), is_linear=first.is_linear and second.is_linear)
+    return replace(
+        first, layers=Graph.in_series(layers, first.layers.columns), is_linear=first.is_linear and second.is_linear
+    )

@@ -13,6 +13,7 @@ from .._numerics.angles import Angles, Embedding, exact_angles, gather_pairs, ro
 from .._numerics.fixed_point import Solution
 from .._numerics.pair import safe_sqrt
 from .._numerics.records import map_tensors
+from .._numerics.sphere import Sphere
 from .._numerics.stages import EAGER, Runner, Step
 from .._support.precision import full_precision
 from .equilibrium import Equilibrium
@@ -80,6 +81,8 @@ class Recursion:
     close_layers: tuple[Layer, ...] | None
     #: How many times more work than usual it takes to repay ``torch.compile``. Infinite if it cannot be compiled.
     compile_effort: float
+    #: What the inputs are lifted to first, if anything.
+    sphere: Sphere | None = None
 
     #: How many entries are computed at a time for one pair of rows. A network with positions has more.
     block_entries = 1
@@ -117,7 +120,10 @@ class Recursion:
         """The rows for these values of the hyperparameters and, if there is an equilibrium, its solve for them."""
         others = {name: value for name, value in values.items() if name != "lengthscale"}
         hyperparameters = run.inline(Hyperparameters.of, others)
-        embedding, source = run.inline(self.input.embed, x, values["lengthscale"], hyperparameters)
+        inputs = (
+            (x, values["lengthscale"]) if self.sphere is None else run.inline(self.sphere, x, values["lengthscale"])
+        )
+        embedding, source = run.inline(self.input.embed, *inputs, hyperparameters)
         stays_zero = None if self.input.biased else run.inline(_is_zero_row, embedding.offset)
         added = embedding.norm if self._starts_from_source else None if source is None else source.norm
         state = RowState(embedding.norm, stays_zero, source_std=added)

@@ -17,8 +17,8 @@ from .._engine.matrix_free import is_matrix_free
 from .._support.checks import check_float64, rounding_remedy
 from .._support.memory import total_bytes
 from .._support.precision import full_precision
+from .._support.reporting import warn_numerical
 from .._support.settings import SolverOptions
-from .._support.warnings import warn_numerical
 from .low_rank import pivoted_cholesky
 
 _MAX_RANK = 2000

@@ -1,7 +1,9 @@
 """Derivatives that work under all of torch's modes, and guards against those that would be wrong."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+
+from .precision import full_precision
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
@@ -48,6 +52,29 @@ def recomputed(function: Callable[[Argument], Result], argument: Argument) -> Re
     if _can_save_plainly():
         return checkpoint(function, argument, use_reentrant=False, preserve_rng_state=False)
     return function(argument)
+
+
+def pull_back(
+    function: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor
+) -> list[Tensor | None]:
+    """The gradients in the wanted inputs, by running the function again."""
+    leaves = [each.detach().requires_grad_(need) for each, need in zip(inputs, wanted, strict=True)]
+    with full_precision(gradient.device), torch.enable_grad():
+        if not (result := function(leaves)).requires_grad:
+            return [None] * len(leaves)
+        parts = iter(torch.autograd.grad(result, list(itertools.compress(leaves, wanted)), gradient, allow_unused=True))
+    return [next(parts) if need else None for need in wanted]
+
+
+def sum_of(one: Tensor | None, two: Tensor | None) -> Tensor | None:
+    """``None`` stands for zeros."""
+    return two if one is None else one if two is None else one + two
+
+
+def with_signature(forward: Any) -> Any:
+    """torch asks an autograd function for its signature at every call, and working that out is slow."""
+    forward.__signature__ = inspect.signature(forward)
+    return forward
 
 
 def _plain_saving() -> saved_tensors_hooks:

@@ -17,7 +17,7 @@ def are_equal(one: object, two: object) -> bool:
         return False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Entry(Generic[Value]):
     group: tuple[object, ...]
     key: object
@@ -35,7 +35,9 @@ class EqualityCache(Generic[Value]):
         """The value for an equal key in this group, or else a new one from ``make``."""
         with self._lock:
             for entry in reversed(self._entries):
-                if entry.group == group and are_equal(entry.key, key):
+                if entry.group == group and (entry.key is key or are_equal(entry.key, key)):
+                    # The same key usually comes again, and is then known without a comparison.
+                    entry.key = key
                     self._entries.move_to_end(entry)
                     return entry.value
             self._entries[entry := _Entry(group, key, make())] = None

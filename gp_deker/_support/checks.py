@@ -19,8 +19,9 @@ MAX_DEPTH = 100_000
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Like ``tensor.isfinite().all()``, in one pass and with no temporary."""
-    return tensor.numel() == 0 or all(math.isfinite(extreme) for extreme in torch.aminmax(tensor.detach()))
+    """Like ``tensor.isfinite().all()``, with no temporary. A finite sum settles it, but a sum may overflow."""
+    values = tensor.detach()
+    return math.isfinite(abs(values.sum().item())) or all(map(math.isfinite, torch.aminmax(values)))
 
 
 def check_finite(name: str, tensor: Tensor) -> None:

@@ -21,7 +21,7 @@ class Component:
         super().__init_subclass__(**options)
         for name in cls._SHORTCUT_NAMES:
             owner, *overridden = (each for each in cls.__mro__ if name in vars(each))
-            is_our_shortcut = overridden and owner.__module__.startswith(f"{__package__}.")
+            is_our_shortcut = overridden and owner.__module__.startswith("gp_deker.")
             if is_our_shortcut and any(getattr(cls, each) is not getattr(owner, each) for each in cls._MOMENT_NAMES):
                 setattr(cls, name, vars(overridden[-1])[name])
 

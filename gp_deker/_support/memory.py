@@ -75,10 +75,13 @@ def require_memory(needed: float, device: torch.device, what: str, remedy: str) 
 
 def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
     """``like.new_empty(shape)``, for a tensor that may be large."""
-    if like.device.type != "cpu":
-        return like.new_empty(shape)
+    return allocate_on_cpu(shape, like.dtype) if like.is_cpu else like.new_empty(shape)
+
+
+def allocate_on_cpu(shape: Sequence[int], dtype: torch.dtype, make: Any = np.empty, by_columns: bool = False) -> Tensor:
     # NumPy asks the system for huge pages. With small ones, page faults take as long as a kernel matrix does.
-    return torch.from_numpy(np.empty(shape, dtype=f"f{like.element_size()}"))
+    stored = make((*shape[:-2], shape[-1], shape[-2]) if by_columns else shape, f"f{dtype.itemsize}")
+    return torch.from_numpy(stored.swapaxes(-1, -2) if by_columns else stored)
 
 
 def stored_table(table: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from threadpoolctl import ThreadpoolController
 
@@ -12,6 +13,24 @@ from threadpoolctl import ThreadpoolController
 #: kernel, and scikit-learn and SciPy do it with warning filters and thread counts.
 GLOBAL_STATE_LOCK = threading.RLock()
 _BLAS_LIMIT_OWNER = threading.Lock()
+
+
+class Switch:
+    """It is true inside its :meth:`on` block, for that thread alone."""
+
+    def __init__(self) -> None:
+        self._is_on = ContextVar("switch", default=False)
+
+    def __bool__(self) -> bool:
+        return self._is_on.get()
+
+    @contextlib.contextmanager
+    def on(self, wanted: bool = True) -> Iterator[None]:
+        token = self._is_on.set(wanted or bool(self))
+        try:
+            yield
+        finally:
+            self._is_on.reset(token)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._numerics.pair import GaussianPair, safe_sqrt
 from .._support.autograd import value_and_slope
 from .._support.component import built_in
-from .._support.warnings import warn_numerical
+from .._support.reporting import warn_numerical
 from ._base import Activation, Integrals
 from ._closed_forms import closed_form_of
 from ._quadrature import hermite_rule

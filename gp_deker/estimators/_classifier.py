@@ -13,13 +13,13 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 from torch import Tensor
 from typing_extensions import Self
 
-from .._engine.policy import choosing_by_size
+from .._engine.policy import BY_SIZE_ALONE
 from .._saved import Saved
 from .._support.checks import check_choice, check_count
 from .._support.lazy_kernels import diagonal, evaluate, lazy_matrix
 from .._support.memory import require_memory
 from .._support.precision import full_precision
-from .._support.progress import allowing_bars
+from .._support.reporting import NO_BARS
 from ..kernels import NTKernel
 from ._architectures import ARCHITECTURES, default_architecture, kernel_named
 from ._base import check_device, forget_fit, keeping_earlier_fit
@@ -95,7 +95,7 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         :param X: A table, or an array of images.
         :param y: Labels of any one type.
         """
-        with keeping_earlier_fit(self), torch.inference_mode(False), choosing_by_size(), allowing_bars(self.progress):
+        with keeping_earlier_fit(self), torch.inference_mode(False), BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress):
             forget_fit(self)
             inputs = read_inputs(self, X, reset=True)
             self.classes_, labels = read_classes(y)
@@ -117,7 +117,7 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         """The logarithms of :meth:`predict_proba`."""
         check_is_fitted(self)
         rows, parts = self._rows.new_tensor(self._prepare(read_inputs(self, X, reset=False))), []
-        with choosing_by_size(), allowing_bars(self.progress), full_precision(rows.device):
+        with BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress), full_precision(rows.device):
             for chunk in rows.split(_ROWS_IN_A_CHUNK):
                 prior_variance = diagonal(lazy_matrix(self.kernel_, chunk, chunk))
                 parts.append(self._regression.log_probabilities(self._matrix(chunk), prior_variance))

@@ -13,13 +13,13 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, check_random_state
 from typing_extensions import Self
 
-from .._engine.policy import choosing_by_size
+from .._engine.policy import BY_SIZE_ALONE
 from .._saved import Saved
 from .._solvers.posterior import Spread
 from .._support.checks import check_count, check_number, check_quantiles, deviations_of_interval
 from .._support.memory import require_memory
 from .._support.precision import full_precision
-from .._support.progress import allowing_bars
+from .._support.reporting import NO_BARS
 from ._base import check_device, forget_fit, keeping_earlier_fit
 from ._encoding import Encoding
 from ._ensemble import Gaussian
@@ -116,7 +116,7 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         :param sample_weight: A row of weight w has 1/w of the noise variance, and counts as w copies of it would.
         :param noise_variance: Each target's known noise, in its squared units. Further noise is still learned.
         """
-        with keeping_earlier_fit(self), torch.inference_mode(False), choosing_by_size(), allowing_bars(self.progress):
+        with keeping_earlier_fit(self), torch.inference_mode(False), BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress):
             forget_fit(self)
             columns, targets = read_table(self, X, reset=True), split_targets(y)
             if len(targets) > 1:
@@ -301,7 +301,7 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         if spread == "covariance":
             needed = 8 * len(x) * ((2 * len(self.weights_) + 4) * len(x) + 4 * len(self._ensemble.members[0].centers))
             require_memory(needed, torch.device("cpu"), f"The covariance of {len(x)} rows", "Use return_std=True.")
-        with choosing_by_size(), allowing_bars(self.progress):
+        with BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress):
             mean, signal, noise = self._ensemble.predict(x, spread, t)
         center, scale = self._target.center, self._target.scale
         return Gaussian(center + scale * mean, None if signal is None else signal * scale**2, noise * scale**2)

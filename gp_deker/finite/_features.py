@@ -63,7 +63,8 @@ class RandomFeatures(torch.nn.Module):
 
     def _unscaled(self, x: Tensor, normal: Callable[..., Tensor]) -> Tensor:
         rows, _, values = self.kernel._prepare(x, x)
-        rows = rows / values["lengthscale"]
+        sphere, lengthscale = self.kernel._sphere, values["lengthscale"]
+        rows = rows / lengthscale if sphere is None else sphere(rows, lengthscale)[0]
         if isinstance(self.kernel, DEKERKernel):
             return _deker_features(self.kernel, rows, values, self._depth, self.count, normal)
         assert isinstance(self.kernel, NetworkKernel)

@@ -60,7 +60,7 @@ class InputScaling(torch.nn.Module):
             self.register_buffer("origin", base.origin.detach().clone())
         if base.constant_variance:
             self.out_features += 1
-            self.radius = base._sphere_radius(self.out_features)
+            self.radius = base._sphere.radius(self.out_features)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.size(-1) != self.in_features:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gpytorch import settings
@@ -15,7 +15,7 @@ from .._engine import dense
 from .._engine.matrix_free import MatrixFreeOperator, OperatorPlan
 from .._engine.policy import Evaluation, choose_runner, is_too_large_to_store
 from .._engine.recomputed import batch_shape_of
-from .._numerics.sphere import lift_to_sphere
+from .._numerics.sphere import Sphere
 from .._numerics.stages import EAGER
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point
 from .._recursions.positions.recursion import AnyRecursion, SpatialRecursion
@@ -57,10 +57,14 @@ class RecursiveKernel(ParameterizedKernel):
 
     origin = Hyperparameter(signed=True)
 
+    _SPHERE: ClassVar[Sphere]
     _depth: int | float
     # The defaults also serve kernels that were pickled without these.
     _matrix_free: bool | None = None
     _constant_variance = False
+    # Looking at the same training inputs in every step would take a tenth of a small one.
+    _training_shape: torch.Size | None = None
+    _CACHES = ("_training_shape",)
 
     @property
     def depth(self) -> int | float:
@@ -117,9 +121,9 @@ class RecursiveKernel(ParameterizedKernel):
         """Whether scaling the inputs and the biases by c > 0 scales the output by c."""
         raise NotImplementedError
 
-    def _sphere_radius(self, features: int) -> float:
-        """The length of a row with this many features that gives the first layer an input of unit size."""
-        raise NotImplementedError
+    @property
+    def _sphere(self) -> Sphere | None:
+        return self._SPHERE if self._constant_variance else None
 
     def _lift_structure(self) -> dict[str, str]:
         """Its part of the structure. States that were saved without it stay valid."""
@@ -205,7 +209,9 @@ class RecursiveKernel(ParameterizedKernel):
             scaled = x1 / hyperparameters["lengthscale"]
             return (scaled * x2).sum(-1) if diag else scaled @ x2.mT
 
-        if x1 is x2 and self.training and not (diag or self.constant_variance or torch.jit.is_tracing()):
+        is_training = x1 is x2 and self.training and not (diag or self.constant_variance or torch.jit.is_tracing())
+        if is_training and x1.shape != self._training_shape:
+            self._training_shape = x1.shape
             warn_if_uncentred(x1, hyperparameters["lengthscale"])
         self._check_size(x1, x2)
         result, bounds = self._compute(self._recursion, x1, x2, hyperparameters, diag)
@@ -228,7 +234,8 @@ class RecursiveKernel(ParameterizedKernel):
         batch, rows, columns = batch_shape_of(x1, x2, lengthscale).numel(), x1.size(-2), x2.size(-2)
         if diag or not self._is_matrix_free(batch, rows, columns, x1):
             entries = batch * rows if diag else batch * rows * columns // (2 if x1 is x2 else 1)
-            run = choose_runner(self.evaluation, recursion, entries, x1.size(-1), lengthscale)
+            is_search = x1.requires_grad and torch.is_grad_enabled()
+            run = choose_runner(self.evaluation, recursion, entries, x1.size(-1), lengthscale, is_search)
             result = dense.differentiable(recursion, x1, x2, hyperparameters, run, diag=diag)
             return result, [result]
         refuse_forward_mode(x1, x2, *hyperparameters.values())
@@ -270,9 +277,6 @@ class RecursiveKernel(ParameterizedKernel):
         if (origin := hyperparameters.pop("origin", None)) is not None:
             sides = [x - origin for x in sides]
         lengthscale = without_collapse(hyperparameters["lengthscale"], sides[0], sides[-1], self._is_homogeneous)
-        if self.constant_variance:
-            sides = [lift_to_sphere(x / lengthscale, self._sphere_radius(x.size(-1) + 1)) for x in sides]
-            lengthscale = torch.ones_like(lengthscale[..., :1])
         return sides[0], sides[-1], hyperparameters | {"lengthscale": lengthscale}
 
     def _active_columns(self, x1: Tensor, x2: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -286,7 +290,7 @@ def own_kernels(module: torch.nn.Module) -> list[RecursiveKernel]:
 
 
 def _same_batch(hyperparameters: dict[str, Tensor], least: tuple[int, ...] = ()) -> dict[str, Tensor]:
-    shapes = {tuple(map(int, each.shape[:-2])) for each in hyperparameters.values()} | ({least} if least else set())
-    if len(shapes) == 1:
+    if not least and all(each.dim() == 2 for each in hyperparameters.values()):
         return hyperparameters
+    shapes = {tuple(map(int, each.shape[:-2])) for each in hyperparameters.values()} | ({least} if least else set())
     return {name: each.expand(*torch.broadcast_shapes(*shapes), 1, -1) for name, each in hyperparameters.items()}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import data_maps, families
 from .._engine.policy import Evaluation
+from .._numerics.sphere import Sphere
 from .._recursions.deker import deker_recursion
 from .._recursions.recursion import Recursion
 from .._support.checks import check_kernel_depth
@@ -63,6 +64,8 @@ class DEKERKernel(RecursiveKernel):
     data_variance = Hyperparameter(removable=True)
     data_mean = Hyperparameter(removable=True, signed=True)
     bias_variance = Hyperparameter(removable=True)
+
+    _SPHERE = Sphere(is_averaged=False)
 
     def __init__(
         self,
@@ -138,12 +141,9 @@ class DEKERKernel(RecursiveKernel):
     def _is_homogeneous(self) -> bool:
         return self.family._homogeneous and self.data_map._homogeneous and not self.constant_variance
 
-    def _sphere_radius(self, features: int) -> float:
-        return 1.0
-
     @cached_property
     def _recursion(self) -> Recursion:
-        return deker_recursion(self.family, self.data_map, self.depth, "bias_variance" in self._learnable)
+        return deker_recursion(self.family, self.data_map, self.depth, "bias_variance" in self._learnable, self._sphere)
 
     def _structure(self) -> dict[str, str]:
         return {

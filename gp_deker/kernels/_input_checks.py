@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._support.autograd import has_memory, is_forward_mode
 from .._support.checks import check_finite
-from .._support.warnings import warn_numerical
+from .._support.reporting import warn_numerical
 
 # Rows this many times as far from the origin as from each other leave float32 too few digits for their angles.
 _MAX_OFFSET_OVER_SPREAD = 30
@@ -73,12 +73,11 @@ def interchangeable(x1: Tensor, x2: Tensor) -> bool:
     return not (torch.is_grad_enabled() and (x1.requires_grad or x2.requires_grad)) and torch.equal(x1, x2)
 
 
-@torch.no_grad()
 def warn_if_uncentred(x: Tensor, lengthscale: Tensor) -> None:
     """Warn about float32 training inputs that all point the same way, as years and timestamps do."""
-    if torch.promote_types(x.dtype, lengthscale.dtype) != torch.float32 or x.size(-2) < _MIN_ROWS:
+    if torch.float64 in (x.dtype, lengthscale.dtype) or x.size(-2) < _MIN_ROWS:
         return
-    variance, mean = torch.var_mean(x / lengthscale, dim=-2)
+    variance, mean = torch.var_mean(x.detach() / lengthscale.detach(), dim=-2)
     spread, offset = variance.sum(-1).sqrt(), mean.norm(dim=-1)
     if ((spread > 0) & (offset > _MAX_OFFSET_OVER_SPREAD * spread)).any():
         warn_numerical(
@@ -101,7 +100,7 @@ def without_collapse(lengthscale: Tensor, x1: Tensor, x2: Tensor, homogeneous: b
     :param homogeneous: Whether the lengthscale also sets the kernel's amplitude, and so may have any small value.
     """
     floor = torch.finfo(lengthscale.dtype).tiny ** (2 / 7 if homogeneous else 1 / 6)
-    if torch.jit.is_tracing() or not (x1.numel() and x2.numel()) or lengthscale.min() >= floor:
+    if torch.jit.is_tracing() or not (x1.numel() and x2.numel()) or lengthscale.detach().min().item() >= floor:
         return lengthscale
     # Inputs in a tiny unit need tiny lengthscales.
     sizes = torch.maximum(*(x.detach().abs().flatten(0, -2).amax(0) for x in (x1, x2)))

@@ -14,6 +14,7 @@ from typing_extensions import Self
 from .._engine.policy import Evaluation
 from .._network.description import Description
 from .._network.from_torch.reader import read_module
+from .._numerics.sphere import Sphere
 from .._recursions.lowering import recursion_of
 from .._recursions.positions.recursion import AnyRecursion
 from .._support.caches import are_equal
@@ -47,6 +48,7 @@ class NetworkKernel(RecursiveKernel):
     #: Whether a matrix that takes more than a few seconds shows a bar. It can be changed at any time.
     progress = True
 
+    _SPHERE = Sphere(is_averaged=True)
     _name: ClassVar[str]
     # The layers whose tangent kernel this is, or None for the NNGP.
     _train: Train | None
@@ -199,7 +201,7 @@ class NetworkKernel(RecursiveKernel):
     def _recursion(self) -> AnyRecursion:
         if self._train is not None and (refusal := self._tangent_refusals.get(self._train)):
             raise ValueError(refusal)
-        return recursion_of(self._description, self._train, bool(self.progress))
+        return recursion_of(self._description, self._train, bool(self.progress), self._sphere)
 
     @property
     def _is_homogeneous(self) -> bool:
@@ -213,9 +215,6 @@ class NetworkKernel(RecursiveKernel):
         channels = torch.arange(lengthscale.size(-1), device=lengthscale.device)
         channels = channels.view(-1, *[1] * (len(shape) - self._description.channel_axis - 1))
         return lengthscale.index_select(-1, channels.expand(shape).flatten())
-
-    def _sphere_radius(self, features: int) -> float:
-        return math.sqrt(features)
 
     def _prior_kernel(self) -> Self:
         return self._of_same_network(None)

@@ -118,9 +118,8 @@ class ParameterizedKernel(Saved, Kernel):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A module takes any new attribute, so a misspelt hyperparameter would be ignored. A subclass may have its own.
-        is_value = isinstance(value, Real | Tensor) and not isinstance(value, torch.nn.Parameter)
-        is_own_class = type(self).__module__ == "gp_deker"
-        if is_value and is_own_class and not name.startswith("_") and not hasattr(self, name):
+        is_value = value is not None and isinstance(value, Real | Tensor) and not isinstance(value, torch.nn.Parameter)
+        if is_value and type(self).__module__ == "gp_deker" and not name.startswith("_") and not hasattr(self, name):
             self._refuse_misspelling(name)
         super().__setattr__(name, value)
 

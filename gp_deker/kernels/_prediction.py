@@ -20,8 +20,8 @@ from .._support.checks import rounding_remedy
 from .._support.lazy_kernels import diagonal, evaluate
 from .._support.model_checks import missing_targets
 from .._support.private_names import calling_model
+from .._support.reporting import warn_numerical
 from .._support.settings import SolverOptions
-from .._support.warnings import warn_numerical
 
 # Up to this many test rows, their whole covariance costs little more than their variances.
 _MAX_EAGER_ROWS = 512

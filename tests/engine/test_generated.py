@@ -18,9 +18,8 @@ from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel, activations
-from gp_deker._engine.jit import code
-from gp_deker._engine.jit.strips import program
-from gp_deker._engine.jit.strips import tiling as generated_tiles
+from gp_deker._engine.jit import code, program
+from gp_deker._engine.jit import tiling as generated_tiles
 from gp_deker._numerics import fixed_point
 from gp_deker._recursions.recursion import Recursion
 

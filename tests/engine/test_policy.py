@@ -15,7 +15,7 @@ from gpytorch.kernels import ScaleKernel
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel, activations, fit
 from gp_deker._engine import policy
-from gp_deker._engine.jit.strips.program import Program
+from gp_deker._engine.jit.program import Program
 from gp_deker._numerics.stages import EAGER
 
 from ..estimators.support import quick, table

@@ -14,8 +14,8 @@ from torch import nn
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel, activations, data_maps, families
 from gp_deker._engine import policy
-from gp_deker._engine.jit import code
-from gp_deker._engine.jit.strips import recorder
+from gp_deker._engine.jit import code, recorder
+from gp_deker._engine.jit.blocks import assembly
 from gp_deker._support.caches import EqualityCache
 
 from ..modules.support import SHAPE, Written, pooling_net
@@ -155,11 +155,12 @@ def leaky_images(slope):
 def test_machine_code_lasts_as_long_as_a_graph_needs_it_and_no_longer(build, monkeypatch):
     monkeypatch.setattr(policy, "_HISTORIES", EqualityCache(size=1))
     monkeypatch.setattr(recorder, "_FORMULAS", EqualityCache(size=1))
+    monkeypatch.setattr(assembly, "_CHAINS", EqualityCache(size=1))
     engines, compile_afresh = weakref.WeakSet(), code._compile.__wrapped__
 
     def noted(source):
         address = compile_afresh(source)
-        engines.add(address.engine)
+        engines.add(address.owner)
         return address
 
     def compiled(slope):

@@ -12,9 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gp_deker._engine.jit import code, running
-from gp_deker._engine.jit.strips import program as program_module
-from gp_deker._engine.jit.strips.assembly import Signature
-from gp_deker._engine.jit.strips.program import Program
+from gp_deker._engine.jit import program as program_module
+from gp_deker._engine.jit.assembly import Signature
+from gp_deker._engine.jit.program import Program
+from gp_deker._engine.jit.routines import Slots
 
 from ..support import ROOT, threads
 
@@ -40,7 +41,7 @@ def by_torch(row, row_factor, column, column_factor):
 
 @functools.cache
 def built(dtype, symmetric, pullback):
-    return Program(entries, Signature(dtype, (4, 1), (4, 1), symmetric, pullback, registers=1), cost=10**4)
+    return Program(entries, Signature(Slots(dtype), (4, 1), (4, 1), symmetric, pullback, registers=1), cost=10**4)
 
 
 def between_guards(shape, dtype, order, step):
@@ -112,7 +113,7 @@ def halvings(run, row, column):
 
 
 def test_entries_that_do_not_settle_are_deferred_until_they_are_too_many():
-    program = Program(halvings, Signature(torch.float64, (1,), (1,), False, False, registers=1), cost=10**4)
+    program = Program(halvings, Signature(Slots(torch.float64), (1,), (1,), False, False, registers=1), cost=10**4)
     row, column, result = 6 * torch.rand(2, 90, 1), 6 * torch.rand(2, 150, 1), torch.empty(2, 90, 150, 1)
     product = row * column.mT
     with threads(2):

@@ -16,11 +16,11 @@ from torch import nn
 
 import gp_deker
 from gp_deker import NNGPKernel, NTKernel
-from gp_deker._engine.jit.blocks import program
-from gp_deker._engine.jit.blocks.tile import BlockRunner
+from gp_deker._engine.jit import program
+from gp_deker._engine.jit.loops import LoopRunner
 from gp_deker._engine.policy import choose_runner
 from gp_deker._support import memory as _memory
-from gp_deker._support import progress as _progress
+from gp_deker._support import reporting
 from gp_deker.activations import ReLU
 
 from ..support import GP, assert_matches, both, dense, gradients, posterior_by_cholesky
@@ -245,14 +245,14 @@ def test_a_fit_learns_every_layers_variances_and_predicts(kind):
 
 def test_a_default_kernel_takes_the_loops_for_a_few_large_images():
     kernel = NNGPKernel.from_module(pooling_net(), (2, 32, 32))
-    assert isinstance(choose_runner("auto", kernel._recursion, 16, 2048, torch.ones(())), BlockRunner)
+    assert isinstance(choose_runner("auto", kernel._recursion, 16, 2048, torch.ones(())), LoopRunner)
 
 
 @both_evaluations
 def test_a_long_matrix_shows_progress_unless_it_is_asked_not_to(evaluation, monkeypatch, capsys):
-    monkeypatch.setattr(_progress, "_SECONDS_BEFORE_A_BAR", 0)
-    counts, advance = [], _progress.Progress.advance
-    monkeypatch.setattr(_progress.Progress, "advance", lambda self, n: [counts.append(n), advance(self, n)])
+    monkeypatch.setattr(reporting, "_SECONDS_BEFORE_A_BAR", 0)
+    counts, advance = [], reporting.Progress.advance
+    monkeypatch.setattr(reporting.Progress, "advance", lambda self, n: [counts.append(n), advance(self, n)])
     kernel, x = NNGPKernel.from_module(pooling_net(), SHAPE, evaluation=evaluation), rows(80)
     dense(kernel, x, x[:70])
     assert re.search(r" \d+/5600 ", capsys.readouterr().err)
@@ -267,6 +267,7 @@ def test_a_long_matrix_shows_progress_unless_it_is_asked_not_to(evaluation, monk
 
 def test_an_interrupt_comes_between_tasks_and_leaves_the_kernel_whole(monkeypatch):
     kernel, x = NNGPKernel.from_module(pooling_net(), SHAPE, evaluation="compiled"), rows(60)
+    monkeypatch.setattr(program, "WORK_IN_A_CALL", 1)
     expected, done = dense(kernel, x), []
 
     def interrupt(self, pairs):
@@ -274,8 +275,7 @@ def test_an_interrupt_comes_between_tasks_and_leaves_the_kernel_whole(monkeypatc
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(program, "WORK_IN_A_CALL", 1)
-        patch.setattr(_progress.Progress, "advance", interrupt)
+        patch.setattr(reporting.Progress, "advance", interrupt)
         with pytest.raises(KeyboardInterrupt):
             dense(kernel, x)
     assert done[0] < 60**2 / 4

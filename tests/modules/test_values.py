@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from gp_deker import NNGPKernel, NTKernel
-from gp_deker._engine import spatial_tiles
+from gp_deker._engine import spatial_tiles, tiles
 from gp_deker._engine.jit.blocks import assembly
-from gp_deker._numerics.records import Layout, flatten
+from gp_deker._engine.jit.recorder import Recorder
+from gp_deker._engine.jit.routines import Slots
+from gp_deker._engine.packing import PackedRows
 from gp_deker._recursions.positions import recursion
 from gp_deker._recursions.recursion import Recursion
 from gp_deker.activations import Elementwise
@@ -194,7 +196,7 @@ def test_generated_loops_match_eager_tiles_of_any_shape(net, shapes):
 @both_evaluations
 def test_a_gram_matrix_of_many_tiles_matches_a_plain_recursion(evaluation, monkeypatch):
     monkeypatch.setattr(spatial_tiles, "_SIDE", 3)
-    monkeypatch.setattr(spatial_tiles, "_STORED_ENTRIES", 1)
+    monkeypatch.setattr(tiles, "_STORED_ENTRIES", 1)
     monkeypatch.setattr(recursion, "_NUMBERS_IN_A_CHUNK", 1)
     module, x = pooling_net(), rows(5)
     kernel = NTKernel.from_module(module, SHAPE, evaluation=evaluation)
@@ -216,9 +218,12 @@ def test_the_loops_memory_does_not_grow_with_depth():
         module = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 1))
         kernel = NNGPKernel.from_module(module, (2, 8, 8))
         spatial = kernel._recursion
-        terms = spatial.rows(rows(1, (2, 8, 8)), kernel._hyperparameters()).terms
-        widths = tuple(each.size(-1) for each in flatten(terms))
-        signature = assembly.Signature(torch.float64, Layout.of(terms), widths, listed=False, pullback=False)
-        return assembly.Assembly(spatial, signature).scratch_size
+        packing = PackedRows.of(spatial.rows(rows(1, (2, 8, 8)), kernel._hyperparameters())).packing
+        run, width = Recorder(Slots(torch.float64, is_narrow=True), registers=1), sum(packing.widths[-1])
+        with torch.no_grad():
+            assembly.record_blocks(
+                run, spatial, packing, run.allocate((1, width), of_row=True), run.allocate((1, width))
+            )
+        return run.workspace
 
     assert scratch_size(2) == scratch_size(6) < 64**2 / 2

@@ -120,7 +120,7 @@ def test_the_users_values_win_and_the_order_of_imports_does_not_matter(lines, si
     script = f"""
 from gpytorch import settings as s
 {"; ".join(lines)}
-from gp_deker._dependencies.settings import SolverOptions
+from gp_deker._support.settings import SolverOptions
 above = SolverOptions.from_settings().gpytorch_solver_above or 0
 print([s.max_cholesky_size.value(), s.eval_cg_tolerance.value(), s.cg_tolerance.value(), above])
 """

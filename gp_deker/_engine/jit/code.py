@@ -272,9 +272,14 @@ class Code:
 
 
 class Address(int):
-    """Of a function's machine code, which is freed with this object. Whoever copies the number must keep it too."""
+    """Of machine code or of a table, which is freed with this object. Whoever copies the number must keep it too."""
 
-    engine: binding.ExecutionEngine
+    owner: object
+
+    def __new__(cls, address: int, owner: object) -> "Address":
+        self = super().__new__(cls, address)
+        self.owner = owner
+        return self
 
 
 @functools.lru_cache(maxsize=128)
@@ -290,6 +295,4 @@ def _compile(source: str) -> Address:
     passes.getModulePassManager().run(module, passes)
     engine = binding.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    address = Address(engine.get_function_address("loop"))
-    address.engine = engine
-    return address
+    return Address(engine.get_function_address("loop"), engine)

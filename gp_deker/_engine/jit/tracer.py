@@ -1,8 +1,7 @@
 """Running a torch function on one entry, and writing what it does as vector code."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ class UnsupportedError(Exception):
 
 
 class Tracer:
-    """While it is :meth:`recording`, each operation on its inputs also writes code.
+    """Runs a function or its pullback, while each operation on its inputs also writes code.
 
     A traced tensor has a *shadow*: an integer tensor of its shape that says which value of the code each number is.
     Views and in-place changes act on the shadows just as they do on the tensors.
@@ -44,8 +43,28 @@ class Tracer:
     def values_of(self, tensor: Tensor) -> list[Value]:
         return [self._values[index] for index in self._shadow(tensor).flatten().tolist()]
 
-    def recording(self) -> AbstractContextManager[Any]:
-        return intercepting(self._run)
+    def result_of(self, function: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> Any:
+        with torch.no_grad(), intercepting(self._run):
+            return function(inputs)
+
+    def gradients_of(
+        self,
+        function: Callable[[list[Tensor]], list[Tensor]],
+        inputs: list[Tensor],
+        wanted: Sequence[bool],
+        cotangents: list[Tensor],
+    ) -> dict[int, list[Value]]:
+        """By the input's position, for those of the wanted inputs that a gradient reaches."""
+        with torch.enable_grad(), intercepting(self._run):
+            leaves = {position: each.requires_grad_() for position, each in enumerate(inputs) if wanted[position]}
+            results = zip(function(inputs), cotangents, strict=True)
+            parts = [(each * weight).sum() for each, weight in results if each.requires_grad]
+            gradients = torch.autograd.grad(parts, list(leaves.values()), allow_unused=True) if parts else ()
+        return {
+            position: self.values_of(each)
+            for position, each in zip(leaves, gradients, strict=False)
+            if each is not None
+        }
 
     def _run(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = operation.overloadpacket.__name__

@@ -14,8 +14,8 @@ from ..._network.axis import Indices
 from ..._network.layer import as_columns
 from ..._numerics.plain import PlainRunner
 from ..._numerics.records import map_tensors
-from ..._support.autograd import recomputed
-from .nodes import Chain, Covariances, SpatialNode
+from ..._support.autograd import recomputed, sum_of
+from .nodes import Chain, Covariances, SpatialNode, through_layers
 from .schedule import Group, Move, Route, Schedule
 
 
@@ -69,7 +69,7 @@ def _run_block(
             if step.stores:
                 parts[step] = moved
             else:
-                states[step.target] = Covariances._make(map(_add, states.get(step.target, (None, None)), moved))
+                states[step.target] = Covariances._make(map(sum_of, states.get(step.target, (None, None)), moved))
         later = steps[position + 1 :]
         read = {source for each in later for source in (each[:2] if isinstance(each, Move) else nodes[each].sources)}
         states = {number: state for number, state in states.items() if number in read}
@@ -87,7 +87,7 @@ def _apply(node: SpatialNode, number: int, states: dict[int, Covariances], sides
     if sides.equal is not None:
         same_position = (one[0] == two[0]) & (one[1] == two[1])
         untied = (~(sides.equal & same_position.view(*same_position.shape, *[1] * sides.equal.dim()))).to(like.dtype)
-    return node.pairs(states[node.sources[0]], untied, left, right, sides.plain)
+    return through_layers(node.layers, states[node.sources[0]], untied, left, right, sides.plain)
 
 
 def _move(routes: list[Route], values: Tensor) -> Tensor:
@@ -119,10 +119,6 @@ def _sent(numbers: bytes, dtype: np.dtype[Any], device: torch.device) -> Tensor:
 
 def _take(record: Any, places: tuple[Tensor, Tensor]) -> Any:
     return map_tensors(lambda each: each[places], record)
-
-
-def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:
-    return part if total is None else total if part is None else total + part
 
 
 def _add_at(

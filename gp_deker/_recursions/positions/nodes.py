@@ -71,23 +71,24 @@ class Chain:
     def rows(self, variance: Tensor, hyperparameters: Hyperparameters) -> ChainTerms:
         # A blank patch gets a tiny variance, but one whose powers stay finite in the backward pass.
         std = (variance + torch.finfo(variance.dtype).tiny ** (2 / 3)).sqrt()
-        after, terms = self.layers.rows(RowState(std), hyperparameters)
+        after, terms = self.layers.rows(RowState(std), self.layers.select(hyperparameters))
         return ChainTerms(std.reciprocal(), terms, after.std)
 
-    def pairs(
-        self,
-        state: Covariances,
-        untied: Tensor | None,
-        left: ChainTerms,
-        right: ChainTerms,
-        plain: PlainRunner | None = None,
-    ) -> Covariances:
-        """Like a stage, this must not branch on tensor values."""
-        inverse, scale = left.inverse_std * right.inverse_std, left.std * right.std
-        tangent = None if state.tangent is None else state.tangent * inverse
-        before = PairState(1 - state.covariance * inverse, tangent=tangent, untied=untied, plain=plain)
-        after = self.layers.pairs(before, left.layers, right.layers)
-        return Covariances((1 - after.versine) * scale, None if after.tangent is None else after.tangent * scale)
+
+def through_layers(
+    layers: Graph,
+    state: Covariances,
+    untied: Tensor | None,
+    left: ChainTerms,
+    right: ChainTerms,
+    plain: PlainRunner | None = None,
+) -> Covariances:
+    """What a chain does to pairs of positions. Like a stage, this must not branch on tensor values."""
+    inverse, scale = left.inverse_std * right.inverse_std, left.std * right.std
+    tangent = None if state.tangent is None else state.tangent * inverse
+    before = PairState(1 - state.covariance * inverse, tangent=tangent, untied=untied, plain=plain)
+    after = layers.pairs(before, left.layers, right.layers)
+    return Covariances((1 - after.versine) * scale, None if after.tangent is None else after.tangent * scale)
 
 
 #: A node's sources are places in a sequence of nodes, before its own.

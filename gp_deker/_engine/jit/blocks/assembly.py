@@ -1,118 +1,99 @@
-"""The instructions for one task: every block of every pass and, for a pullback, the same in reverse."""
+"""The instructions for one vector of pairs of rows: each block of each pass, and for a pullback the same in reverse."""
 
 import itertools
-from array import array
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
 from ...._network.spatial import Input
-from ...._numerics.records import Layout
 from ...._recursions.positions.nodes import Chain
 from ...._recursions.positions.recursion import SpatialRecursion
 from ...._recursions.positions.schedule import Group, Move, Pass, plan
-from ..strips.assembly import instruction_table
+from ...._support.caches import EqualityCache
+from ...packing import Packing
+from ..code import Address
+from ..recorder import Recorder, first_slot
+from ..routines import address_of, clear
 from . import routines
 from .routines import ChainFormula, PairTable, RouteTable
-from .scratch import Call, Name, Scratch
+from .scratch import Name, RoutineCall, Scratch
 
 # Groups of this many pairs repay a call, and their blocks stay in the cache.
 _GROUP_SIZE = 16
 # Two arrays that belong to no node.
 _DIFFERENCES, _LINE = Name(-1, is_stored=True), Name(-2, is_stored=True)
+_CHAINS = EqualityCache[int](size=256)
 
 
-class Signature(NamedTuple):
-    """What a program is built for."""
-
-    dtype: torch.dtype
-    #: Of the row terms, which lie side by side, and the width of each.
-    layout: Layout
-    widths: tuple[int, ...]
-    listed: bool
-    #: Whether it gives the terms' gradients in place of the kernel values.
-    pullback: bool
+def record_blocks(run: Recorder, recursion: SpatialRecursion, packing: Packing, left: Tensor, right: Tensor) -> Tensor:
+    """The slot of the kernel value, from those of both rows' terms. It must be the last slot that is allocated."""
+    run.use([left, right])
+    result = run.allocate((1, 1), differentiable=True)
+    _Blocks(run, recursion, packing, left, right).record(first_slot(result))
+    return result
 
 
-class _Terms(NamedTuple):
-    """Those of one node."""
-
-    first: int
-    widths: tuple[int, ...]
-
-
-class Assembly:
-    """Its instructions hold the addresses of its tables and of its chains' code, and must not outlive it."""
-
-    def __init__(self, recursion: SpatialRecursion, signature: Signature) -> None:
-        self._nodes, self._holds_ties, self._signature = recursion.nodes, recursion.needs_exact_angles, signature
-        self._schedule = schedule = plan(recursion.nodes, _GROUP_SIZE)
-        self._tables: list[NDArray[Any]] = []
-        self._code: list[int] = []
-        self._terms = list(_terms_of_nodes(signature))
-        # How many of a covariance and a tangent kernel each node has. One more holds the result.
+class _Blocks:
+    def __init__(
+        self, run: Recorder, recursion: SpatialRecursion, packing: Packing, left: Tensor, right: Tensor
+    ) -> None:
+        self._run, self._nodes, self._holds_ties = run, recursion.nodes, recursion.needs_exact_angles
+        self._schedule, self._is_listed = plan(recursion.nodes, _GROUP_SIZE), not run.is_of_row(left)
+        self._firsts, self._layouts = (first_slot(left), first_slot(right)), packing.layout.fields[-1].fields
+        # The width of each term of each node.
+        widths = iter(packing.widths[-1])
+        self._widths = [tuple(itertools.islice(widths, layout.tensors)) for layout in self._layouts]
+        self._starts = list(itertools.accumulate(map(sum, self._widths), initial=0))
+        # How many of a covariance and a tangent kernel each node has. One more node holds the result.
         self._fields: list[int] = []
         for node in self._nodes:
             trains = isinstance(node, Chain) and node.trains
             self._fields.append(max([1 + trains, *(self._fields[source] for source in node.sources)]))
         self._fields.append(self._fields[-1])
 
+    def record(self, result_slot: int) -> None:
+        run, schedule, pullback = self._run, self._schedule, torch.is_grad_enabled()
         stored = {name: schedule.shapes[node] for node in schedule.stored for name in self._names(node, stored=True)}
-        stored |= {name.gradient: shape for name, shape in stored.items() if signature.pullback}
-        stored[_DIFFERENCES] = 1, 1
-        clearing = [self._call(routines.clear, [], [name], height * width) for name, (height, width) in stored.items()]
-        self._scratch = Scratch({**stored, _LINE: (1, max(width for _, width in schedule.shapes.values()))})
-        self.instructions: array[int] = instruction_table([*self._once(clearing), *self._after_clearing()])
+        result = next(reversed(stored))
+        stored |= {name.gradient: shape for name, shape in stored.items() if pullback} | {_DIFFERENCES: (1, 1)}
+        line, elsewhere = (
+            (1, max(width for _, width in schedule.shapes.values())),
+            {result: result_slot, result.gradient: result_slot + run.slots},
+        )
+        self._scratch = scratch = Scratch(2 * run.slots, {**stored, _LINE: line}, elsewhere)
 
-    @property
-    def scratch_size(self) -> int:
-        """In vectors."""
-        return self._scratch.size
-
-    def _after_clearing(self) -> Iterator[list[int]]:
-        passes, result = self._schedule.passes, self._names(len(self._nodes), stored=True)[-1]
-        for node, terms in zip(self._nodes, self._terms, strict=True):
+        run.instructions += [run.routine(clear, scratch.stored[name].first, math.prod(stored[name])) for name in stored]
+        for number, node in enumerate(self._nodes):
             if isinstance(node, Input) and self._holds_ties:
-                yield from self._once(
-                    [self._call(routines.count_differences, [], [_DIFFERENCES], terms.first, *terms.widths)]
+                call = self._call(
+                    routines.count_differences, [], [_DIFFERENCES], *self._sides(number), *self._widths[number]
                 )
-        for each in passes[:-1] if self._signature.pullback else passes:
-            yield from self._for_blocks(each, self._forward(each.steps))
-        if not self._signature.pullback:
-            yield from self._once([self._call(routines.deliver, [result], [])])
-            return
-        yield from self._once([self._call(routines.receive, [], [result.gradient])])
-        for each in reversed(passes):
-            again = self._forward([step for step in each.steps if not (isinstance(step, Move) and step.stores)])
-            yield from self._for_blocks(each, again + self._backward(each.steps))
+                run.instructions += [[each.routine, *each.operands] for each in scratch.placed([call], (0, 0))]
+        for each in schedule.passes[:-1] if pullback else schedule.passes:
+            run.instructions += self._for_blocks(each, self._calls(each.steps, pullback=False))
+        for each in schedule.passes if pullback else ():
+            # A block is computed again just before its pullback. The recorder runs its pullbacks from last to first.
+            again = [step for step in each.steps if not (isinstance(step, Move) and step.stores)]
+            calls = self._calls(again, pullback=False) + self._calls(each.steps[::-1], pullback=True)
+            run.pullbacks += reversed(list(self._for_blocks(each, calls)))
+        run.workspace = scratch.end - 2 * run.slots
 
-    def _forward(self, steps: Sequence[Move | int]) -> list[Call]:
+    def _calls(self, steps: Sequence[Move | int], *, pullback: bool) -> list[RoutineCall]:
         calls = []
         for step in steps:
             if isinstance(step, Move):
-                calls += self._moves(step, transposed=False)
-            elif isinstance(self._nodes[step], Input):
-                calls.append(self._pixels(step, routines.multiply_pixels, [], [Name(step)]))
+                calls += self._moves(step, transposed=pullback)
             else:
-                calls.append(self._chain(step, pullback=False))
+                call = (self._pixels if isinstance(self._nodes[step], Input) else self._chain)(step, pullback)
+                calls.append(call._replace(table_of=partial(self._pair_table, step)))
         return calls
 
-    def _backward(self, steps: Sequence[Move | int]) -> list[Call]:
-        calls = []
-        for step in reversed(steps):
-            if isinstance(step, Move):
-                calls += self._moves(step, transposed=True)
-            elif isinstance(self._nodes[step], Input):
-                calls.append(self._pixels(step, routines.pull_back_pixels, [Name(step).gradient], []))
-            else:
-                calls.append(self._chain(step, pullback=True))
-        return calls
-
-    def _moves(self, move: Move, *, transposed: bool) -> list[Call]:
+    def _moves(self, move: Move, *, transposed: bool) -> list[RoutineCall]:
         ends = zip(self._names(move.source, move.loads), self._names(move.target, move.stores), strict=False)
         table_of = partial(self._route_table, move, transposed)
         return [
@@ -122,36 +103,37 @@ class Assembly:
             for source, target in ends
         ]
 
-    def _pixels(self, number: int, routine: Any, reads: list[Name], writes: list[Name]) -> Call:
-        (height, width), (first, (numbers,)) = self._nodes[number].grid, self._terms[number]
-        call = self._call(routine, reads, writes, first, numbers // (height * width), width)
-        return call._replace(table_of=partial(self._pair_table, number))
+    def _pixels(self, number: int, pullback: bool) -> RoutineCall:
+        node = self._nodes[number]
+        assert isinstance(node, Input)
+        routine = address_of(routines.multiply_pixels, self._run.kind, self._is_listed, pullback)
+        reads, writes = ([Name(number).gradient], []) if pullback else ([], [Name(number)])
+        return RoutineCall(routine, reads, writes, [*self._sides(number), node.channels, node.grid[1]])
 
-    def _chain(self, number: int, *, pullback: bool) -> Call:
-        chain, terms, signature = self._nodes[number], self._terms[number], self._signature
+    def _chain(self, number: int, pullback: bool) -> RoutineCall:
+        chain = self._nodes[number]
         assert isinstance(chain, Chain)
-        (height, width), source, result = chain.grid, self._names(*chain.sources), self._names(number)
-        widths, layout = tuple(each // (height * width) for each in terms.widths), signature.layout.fields[number]
-        formula = ChainFormula(chain, layout, widths, (len(source), len(result)), self._holds_ties)
+        positions, source, result = math.prod(chain.grid), self._names(*chain.sources), self._names(number)
+        widths, fields = tuple(each // positions for each in self._widths[number]), (len(source), len(result))
+        formula = ChainFormula(chain.layers, self._layouts[number], widths, fields, self._holds_ties)
         reads, writes = [_DIFFERENCES] * self._holds_ties + source, result
         if pullback:
             reads, writes = reads + [name.gradient for name in result], [name.gradient for name in source]
-        routine = formula.address(signature.dtype, signature.listed, pullback=pullback)
-        self._code.append(routine)
-        return Call(routine, reads, writes, (terms.first, height * width, width), partial(self._pair_table, number))
+        settings = self._run.kind, self._is_listed, pullback
+        routine = _CHAINS.fetch(settings, formula, lambda: formula.address(*settings))
+        return RoutineCall(routine, reads, writes, [*self._sides(number), positions, chain.grid[1]])
 
-    def _call(self, routine: Any, reads: list[Name], writes: list[Name], *operands: int) -> Call:
-        return Call(
-            routines.address_of(routine, self._signature.dtype, self._signature.listed), reads, writes, operands
-        )
+    def _call(self, routine: Any, reads: list[Name], writes: list[Name], *operands: int) -> RoutineCall:
+        return RoutineCall(address_of(routine, self._run.kind, self._is_listed), reads, writes, operands)
+
+    def _sides(self, node: int) -> list[int]:
+        """The operands of both of a routine's :class:`Side`."""
+        return [first + self._starts[node] + offset for first in self._firsts for offset in (0, self._run.slots)]
 
     def _names(self, node: int, stored: bool = False) -> list[Name]:
         return [Name(node, field, is_stored=stored) for field in range(self._fields[node])]
 
-    def _once(self, calls: list[Call]) -> list[list[int]]:
-        return [[call.routine, *call.operands] for call in self._scratch.placed(calls, (0, 0))]
-
-    def _for_blocks(self, each: Pass, calls: list[Call]) -> Iterator[list[int]]:
+    def _for_blocks(self, each: Pass, calls: list[RoutineCall]) -> Iterator[list[int]]:
         calls = self._scratch.placed(calls, each.block_shape)
         tables = (
             [[call.table_of(group) for call in calls if call.table_of] for group in groups]
@@ -163,7 +145,7 @@ class Assembly:
 
     def _pair_table(self, node: int, group: Group) -> int:
         left, right = group.pairs[node]
-        return self._kept(PairTable(len(left), self._kept(left), self._kept(right)))
+        return _kept(PairTable(len(left), _kept(left), _kept(right)))
 
     def _route_table(self, move: Move, transposed: bool, group: Group) -> int:
         targets, sources, (target, source, weight) = group.routes[move]
@@ -174,19 +156,12 @@ class Assembly:
         place = np.arange(len(target)) - target.searchsorted(target)
         link_sources, weights = np.zeros((2, len(targets), count))
         link_sources[target, place], weights[target, place] = source[order], weight[order]
-        addresses = [*map(self._kept, (targets, sources, link_sources))]
-        addresses.append(self._kept(weights, f"f{self._signature.dtype.itemsize}"))
-        return self._kept(RouteTable(len(targets), len(sources), count, *addresses))
-
-    def _kept(self, numbers: Any, dtype: str = "i8") -> int:
-        """The address of a copy that lasts as long as the assembly."""
-        self._tables.append(np.array(numbers, dtype=dtype))
-        return self._tables[-1].ctypes.data
+        addresses = [*map(_kept, (targets, sources, link_sources))]
+        addresses.append(_kept(weights, f"f{self._run.kind.dtype.itemsize}"))
+        return _kept(RouteTable(len(targets), len(sources), count, *addresses))
 
 
-def _terms_of_nodes(signature: Signature) -> Iterator[_Terms]:
-    first, widths = 0, iter(signature.widths)
-    for layout in signature.layout.fields:
-        own = tuple(itertools.islice(widths, layout.tensors))
-        yield _Terms(first, own)
-        first += sum(own)
+def _kept(numbers: Any, dtype: str = "i8") -> int:
+    """The address of a copy. The numbers may be addresses themselves, so they are kept too."""
+    table = np.array(numbers, dtype=dtype)
+    return Address(table.ctypes.data, (table, numbers))

@@ -1,19 +1,22 @@
-"""The routines for one block. Each takes the arrays that it reads, then those that it writes, and then the rest."""
+"""The routines for one block. Each takes the arrays that it reads, then those that it writes, and then the rest.
 
-import functools
+A slot is a single vector here. Its lanes pair one left row with several right rows or, if *listed*, any two rows.
+"""
+
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...._network.layer import as_columns
 from ...._numerics.records import Layout, flatten
-from ...._recursions.positions.nodes import Chain, Covariances
-from ..code import INTEGER, Array, Value, registers_for
+from ...._recursions.graph import Graph
+from ...._recursions.positions.nodes import Covariances, through_layers
+from ..code import INTEGER, Array, Operand, Value, registers_for
+from ..routines import Routine, Slots
 from ..tracer import Tracer
-from .machine import Block, BlockRoutine
 
 # Sums of this many links are written out. They are those of small windows, where a loop would take most of the time.
 _UNROLLED = (1, 2, 3)
@@ -40,42 +43,54 @@ class PairTable(NamedTuple):
     right: int
 
 
-@functools.cache
-def address_of(write: Callable[[BlockRoutine], None], dtype: torch.dtype, listed: bool) -> int:
-    code = BlockRoutine(dtype, listed)
-    write(code)
-    return code.compile()
+class BlockArray:
+    """A routine's view of a two-dimensional array of slots. It takes three operands."""
+
+    def __init__(self, code: Routine) -> None:
+        self._code, self._first, self._stride = code, code.operand(), code.operand()
+        #: Whether the array already holds a part of what is being added up.
+        self._is_begun = code.operand() > 0
+
+    def at(self, i: Operand, j: Operand) -> Array:
+        """The lanes of one slot."""
+        return self._code.vectors(self._first + self._stride * i + j)
+
+    def add(self, i: Operand, j: Operand, part: Value, lane: Operand = 0) -> None:
+        self.at(i, j)[lane] = self._is_begun.where(self.at(i, j)[lane], 0) + part
 
 
-def clear(code: BlockRoutine) -> None:
-    block = Block(code)
-    for j in code.range(code.operand()):
-        block.at(0, j)[0] = code.vector(0)
+class Side:
+    """A routine's view of one node's terms in the left or the right rows. It takes two operands."""
+
+    def __init__(self, code: Routine, is_one_row: bool) -> None:
+        self._code, self._is_one_row = code, is_one_row
+        self._first, self._first_gradient = code.operand(), code.operand()
+
+    def term(self, k: Value, lane: Operand = 0) -> Value:
+        code, slot = self._code, self._first + k
+        return code.scalars[slot].spread() if self._is_one_row else code.vectors(slot)[lane]
+
+    def add_gradient(self, k: Value, part: Value, lane: Operand = 0) -> None:
+        if self._is_one_row:
+            self._code.scalars[self._first_gradient + k] += part.sum()
+        else:
+            self._code.vectors(self._first_gradient + k)[lane] += part
 
 
-def deliver(code: BlockRoutine) -> None:
-    code.vector_at(code.entries, 0)[0] = Block(code).at(0, 0)[0]
-
-
-def receive(code: BlockRoutine) -> None:
-    Block(code).at(0, 0)[0] = code.vector_at(code.entries, 0)[0]
-
-
-def count_differences(code: BlockRoutine) -> None:
-    """Adds 1 in the lanes whose two rows differ in a stretch of their terms."""
-    total, first, count = Block(code), code.operand(), code.operand()
+def count_differences(code: Routine, listed: bool) -> None:
+    """Adds 1 in the lanes whose two rows differ in a node's terms."""
+    total, left, right = BlockArray(code), Side(code, not listed), Side(code, False)
     same = code.variable(code.vector(1))
-    for k in code.range(first + count, start=first):
-        left, right = (side.term(k) for side in code.sides)
-        same[0] = left.compare("==", right).where(same[0], 0)
+    for k in code.range(code.operand()):
+        same[0] = left.term(k).compare("==", right.term(k)).where(same[0], 0)
         code.break_unless((same[0] > 0).any())
     total.add(0, 0, 1 - same[0])
 
 
-def move(code: BlockRoutine) -> None:
+def move(code: Routine, listed: bool) -> None:
     """For each target line, the vertical route gives a line that stays in the cache for the horizontal one."""
-    source, target, line = Block(code), Block(code), Block(code)
-    down, across = _Route(code), _Route(code)
+    source, target, line = BlockArray(code), BlockArray(code), BlockArray(code)
+    down, across = _RouteReader(code), _RouteReader(code)
     for i in code.range(down.target_count):
         for links in down.cases():
             for j in code.range(across.source_count):
@@ -86,106 +101,83 @@ def move(code: BlockRoutine) -> None:
                 target.add(down.targets[i], across.targets[j], across.total(j, links, lambda k: line.at(0, k)[0]))
 
 
-def multiply_pixels(code: BlockRoutine) -> None:
-    result, first, channels = Block(code), code.operand(), code.operand()
-    left, right = code.sides
+def multiply_pixels(code: Routine, listed: bool, pullback: bool) -> None:
+    """Its array receives the inner products of two positions' channels or, for a pullback, holds their gradients."""
+    block, left, right, channels = BlockArray(code), Side(code, not listed), Side(code, False), code.operand()
     for pair in _each_pair(code):
-        total = code.variable(code.vector(0))
+        number = code.variable(block.at(pair.i, pair.j)[0] if pullback else code.vector(0))
         for channel in code.range(channels):
-            one, two = (first + at * channels + channel for at in pair.positions)
-            total[0] += left.term(one) * right.term(two)
-        result.at(pair.i, pair.j)[0] = total[0]
-
-
-def pull_back_pixels(code: BlockRoutine) -> None:
-    gradient, first, channels = Block(code), code.operand(), code.operand()
-    left, right = code.sides
-    for pair in _each_pair(code):
-        cotangent = gradient.at(pair.i, pair.j)[0]
-        for channel in code.range(channels):
-            one, two = (first + at * channels + channel for at in pair.positions)
-            left.add_gradient(one, cotangent * right.term(two))
-            right.add_gradient(two, cotangent * left.term(one))
+            one, two = (at * channels + channel for at in pair.positions)
+            if pullback:
+                left.add_gradient(one, number[0] * right.term(two))
+                right.add_gradient(two, number[0] * left.term(one))
+            else:
+                number[0] += left.term(one) * right.term(two)
+        if not pullback:
+            block.at(pair.i, pair.j)[0] = number[0]
 
 
 class ChainFormula(NamedTuple):
-    """A chain's own :meth:`Chain.pairs`, for one pair of positions.
+    """What a chain with these layers does to one pair of positions.
 
     :param widths: Of each row term, at one position.
     :param fields: How many of a covariance and a tangent kernel come in, and how many go out.
     :param holds_ties: Whether the first array is the result of :func:`count_differences`.
     """
 
-    chain: Chain
+    layers: Graph
     layout: Layout
     widths: tuple[int, ...]
     fields: tuple[int, int]
     holds_ties: bool
 
-    def address(self, dtype: torch.dtype, listed: bool, *, pullback: bool) -> int:
+    def address(self, slots: Slots, listed: bool, pullback: bool) -> int:
         """The pullback reads the source and the result's gradient, and writes the source's gradient."""
-        code = BlockRoutine(dtype, listed, registers_for([self.chain.layers.cost]))
-        tracer, differences = Tracer(code), Block(code) if self.holds_ties else None
-        sources, results = ([Block(code) for _ in range(count)] for count in self.fields)
-        gradients = [Block(code) for _ in sources] if pullback else []
-        first, positions = code.operand(), code.operand()
+        code = Routine(slots, registers_for([self.layers.cost]))
+        tracer, differences = Tracer(code), BlockArray(code) if self.holds_ties else None
+        sources, results = ([BlockArray(code) for _ in range(count)] for count in self.fields)
+        gradients = [BlockArray(code) for _ in sources] if pullback else []
+        sides, positions = (Side(code, not listed), Side(code, False)), code.operand()
         for pair in _each_pair(code):
-            for _ in code.each_part():
-                places = [self._places(first, positions, at) for at in pair.positions]
-                left, right = (
-                    [tracer.input([side.term(k) for k in term], (1, len(term))) for term in terms]
-                    for side, terms in zip(code.sides, places, strict=True)
-                )
-                state, untied = _read(tracer, sources, pair), None
+            terms = [
+                (side, ks) for side, at in zip(sides, pair.positions, strict=True) for ks in self._places(positions, at)
+            ]
+            for lane in code.range(code.strip, step=code.size):
+                inputs = _read(tracer, sources, pair, lane)
+                inputs += [tracer.input([side.term(k, lane) for k in ks], (1, len(ks))) for side, ks in terms]
+                apply = partial(self._apply, None)
                 if differences is not None:
                     is_apart = pair.positions[0].compare("!=", pair.positions[1]).where(1, 0)
-                    untied = tracer.input([(differences.at(0, 0)[0] + is_apart).at_most(1)], (1, 1))
+                    apply = partial(
+                        self._apply, tracer.input([(differences.at(0, 0)[lane] + is_apart).at_most(1)], (1, 1))
+                    )
                 if not pullback:
-                    with torch.no_grad(), tracer.recording():
-                        after = self._apply(state, untied, left, right)
-                    for block, tensor in zip(results, after, strict=True):
-                        (block.at(pair.i, pair.j)[0],) = tracer.values_of(tensor)
+                    for block, tensor in zip(results, tracer.result_of(apply, inputs), strict=True):
+                        (block.at(pair.i, pair.j)[lane],) = tracer.values_of(tensor)
                     continue
-                cotangents = _read(tracer, results, pair)
-                with tracer.recording():
-                    parts = iter(self._pull_back(state, untied, left, right, cotangents))
-                for block, part in zip(gradients, parts, strict=False):
-                    block.add(pair.i, pair.j, *tracer.values_of(part))
-                for side, terms in zip(code.sides, places, strict=True):
-                    for term, part in zip(terms, parts, strict=False):
-                        for k, value in zip(term, tracer.values_of(part), strict=True):
-                            if value.constant != 0:
-                                side.add_gradient(k, value)
+                parts = tracer.gradients_of(apply, inputs, [True] * len(inputs), _read(tracer, results, pair, lane))
+                for position, block in enumerate(gradients):
+                    block.add(pair.i, pair.j, parts.get(position, [code.vector(0)])[0], lane)
+                for position, (side, ks) in enumerate(terms, start=len(gradients)):
+                    for k, value in zip(ks, parts.get(position, ()), strict=False):
+                        side.add_gradient(k, value, lane)
         return code.compile()
 
-    def _apply(
-        self, state: list[Tensor], untied: Tensor | None, left: list[Tensor], right: list[Tensor]
-    ) -> list[Tensor]:
-        sides = self.layout.fill(left), as_columns(self.layout.fill(right))
-        return flatten(self.chain.pairs(Covariances(*state), untied, *sides))
+    def _apply(self, untied: Tensor | None, inputs: list[Tensor]) -> list[Tensor]:
+        """The inputs are the state, the left terms and the right terms."""
+        state, terms = Covariances(*inputs[: self.fields[0]]), iter(inputs[self.fields[0] :])
+        return flatten(
+            through_layers(self.layers, state, untied, self.layout.fill(terms), as_columns(self.layout.fill(terms)))
+        )
 
-    @torch.enable_grad()
-    def _pull_back(
-        self,
-        state: list[Tensor],
-        untied: Tensor | None,
-        left: list[Tensor],
-        right: list[Tensor],
-        cotangents: list[Tensor],
-    ) -> Sequence[Tensor]:
-        leaves = [each.requires_grad_() for each in (*state, *left, *right)]
-        results = zip(self._apply(state, untied, left, right), cotangents, strict=True)
-        return torch.autograd.grad([(each * weight).sum() for each, weight in results], leaves, materialize_grads=True)
-
-    def _places(self, first: Value, positions: Value, position: Value) -> list[list[Value]]:
+    def _places(self, positions: Value, position: Value) -> list[list[Value]]:
         """Of each number of each term. A term holds one position after another, and the next term follows it."""
-        starts = itertools.accumulate(self.widths, initial=0)
-        terms = zip(starts, self.widths, strict=False)
-        return [[first + positions * start + position * width + k for k in range(width)] for start, width in terms]
+        terms = zip(itertools.accumulate(self.widths, initial=0), self.widths, strict=False)
+        return [[positions * start + position * width + k for k in range(width)] for start, width in terms]
 
 
-class _Route:
-    def __init__(self, code: BlockRoutine) -> None:
+class _RouteReader:
+    def __init__(self, code: Routine) -> None:
         self._code, table = code, _table(code, RouteTable._fields)
         self.target_count, self.source_count = table["target_count"], table["source_count"]
         self.targets, self.sources, self._link_sources = (
@@ -216,7 +208,7 @@ class _Pair(NamedTuple):
     positions: list[Value]
 
 
-def _each_pair(code: BlockRoutine) -> Iterator[_Pair]:
+def _each_pair(code: Routine) -> Iterator[_Pair]:
     """Takes the last three operands: the grid's width, and a :class:`PairTable` for each axis."""
     width, down, across = code.operand(), _table(code, PairTable._fields), _table(code, PairTable._fields)
     for i in code.range(down["pair_count"]):
@@ -225,10 +217,10 @@ def _each_pair(code: BlockRoutine) -> Iterator[_Pair]:
             yield _Pair(i, j, [line + Array.at(across[side], INTEGER)[j] for side, line in lines.items()])
 
 
-def _table(code: BlockRoutine, fields: Sequence[str]) -> dict[str, Value]:
+def _table(code: Routine, fields: Sequence[str]) -> dict[str, Value]:
     table = Array.at(code.operand(), INTEGER)
     return {name: table[index] for index, name in enumerate(fields)}
 
 
-def _read(tracer: Tracer, blocks: list[Block], pair: _Pair) -> list[Tensor]:
-    return [tracer.input([block.at(pair.i, pair.j)[0]], (1, 1)) for block in blocks]
+def _read(tracer: Tracer, blocks: list[BlockArray], pair: _Pair, lane: Value) -> list[Tensor]:
+    return [tracer.input([block.at(pair.i, pair.j)[lane]], (1, 1)) for block in blocks]

@@ -1,4 +1,4 @@
-"""Giving a program's arrays their places in a worker's scratch memory."""
+"""Giving a program's arrays their places among a worker's slots."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Name(NamedTuple):
         return self._replace(is_gradient=True)
 
 
-class Call(NamedTuple):
+class RoutineCall(NamedTuple):
     """An instruction before it is known where its arrays lie, and which block it is for."""
 
     routine: int
@@ -43,25 +43,26 @@ class _Place(NamedTuple):
 
 
 class Scratch:
-    """Counts in vectors. The stored arrays come first, and each pass lays out its blocks after them.
+    """The stored arrays come first, and each pass lays out its blocks after them.
 
-    :param stored: The shape of each.
+    :param shapes: Of the stored arrays.
+    :param elsewhere: The slots of those single numbers that have one already.
     """
 
-    def __init__(self, stored: dict[Name, tuple[int, int]]) -> None:
-        self._stored, self.size = {}, 0
-        for name, (height, width) in stored.items():
-            self._stored[name] = _Place(self.size, width)
-            self.size += height * width
-        self._first_block = self.size
+    def __init__(self, first: int, shapes: dict[Name, tuple[int, int]], elsewhere: dict[Name, int]) -> None:
+        self.stored, self.end = {name: _Place(slot, 1) for name, slot in elsewhere.items()}, first
+        for name, (height, width) in shapes.items():
+            self.stored.setdefault(name, _Place(self.end, width))
+            self.end += height * width
+        self._first_block = self.end
 
-    def placed(self, calls: Sequence[Call], block_shape: tuple[int, int]) -> list[Call]:
+    def placed(self, calls: Sequence[RoutineCall], block_shape: tuple[int, int]) -> list[RoutineCall]:
         """The calls that have an effect, with their arrays turned into operands. A dead array's place is used again."""
         calls = _without_dead(calls)
         last_use = {name: index for index, call in enumerate(calls) for name in (*call.reads, *call.writes)}
         # With a power of two, the lines of a block would compete for the same places in the cache.
         stride = block_shape[1] | 1
-        places, result, end = dict(self._stored), [], self._first_block
+        places, result, end = dict(self.stored), [], self._first_block
         free: list[_Place] = []
         for index, call in enumerate(calls):
             operands: list[int] = []
@@ -73,12 +74,12 @@ class Scratch:
                     places[name] = free.pop()
                 operands += [*places[name], is_begun]
             free += [places.pop(name) for name in [*places] if not name.is_stored and last_use[name] == index]
-            result.append(Call(call.routine, operands=[*operands, *call.operands], table_of=call.table_of))
-        self.size = max(self.size, end)
+            result.append(RoutineCall(call.routine, operands=[*operands, *call.operands], table_of=call.table_of))
+        self.end = max(self.end, end)
         return result
 
 
-def _without_dead(calls: Sequence[Call]) -> list[Call]:
+def _without_dead(calls: Sequence[RoutineCall]) -> list[RoutineCall]:
     live, read = [], set[Name]()
     for call in reversed(calls):
         if call.outlasts_block or read.intersection(call.writes):

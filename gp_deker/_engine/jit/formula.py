@@ -1,6 +1,6 @@
 """A torch function of records, as a routine over slots and a routine for its pullback."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...._numerics.records import Layout, flatten
-from ..code import Value
-from ..tracer import Tracer
-from .routines import Routine
+from ..._numerics.records import Layout, flatten
+from .code import Value
+from .routines import Routine, Slots
+from .tracer import Tracer
 
 
 class Argument(NamedTuple):
@@ -38,18 +38,17 @@ class Formula:
     function: Callable[..., Any]
     layout: Layout
     arguments: tuple[Argument, ...]
-    dtype: torch.dtype
+    slots: Slots
     registers: int
     _pullbacks: dict[tuple[bool, ...], int] = field(default_factory=dict)
 
     @cached_property
     def forward(self) -> Forward:
-        code = Routine(self.dtype, self.registers)
+        code = Routine(self.slots, self.registers)
         tracer = Tracer(code)
         for j in code.each_vector():
             inputs = [_read(code, tracer, code.operands[i], each, j) for i, each in enumerate(self.arguments)]
-            with torch.no_grad(), tracer.recording():
-                result = self.function(*self.layout.fill(inputs))
+            result = tracer.result_of(self._apply, inputs)
             positions = {id(tensor): position for position, tensor in enumerate(inputs)}
             computed = [tensor for tensor in flatten(result) if id(tensor) not in positions]
             for position, tensor in enumerate(computed, start=len(inputs)):
@@ -68,7 +67,7 @@ class Formula:
         return self._pullbacks[wanted]
 
     def _write_pullback(self, wanted: tuple[bool, ...]) -> int:
-        code = Routine(self.dtype, self.registers)
+        code = Routine(self.slots, self.registers)
         tracer, shapes = Tracer(code), [each for each in self.forward.results if not isinstance(each, int)]
         operands = len(self.arguments) + len(shapes)
         of_gradient = [code.operands[position] + code.operands[operands] for position in range(operands)]
@@ -84,10 +83,8 @@ class Formula:
                 _read(code, tracer, first, Argument(shape, of_row=False), j)
                 for first, shape in zip(of_gradient[len(inputs) :], shapes, strict=True)
             ]
-            with tracer.recording():
-                gradients = self._gradients(inputs, wanted, cotangents)
-            for position, gradient in gradients.items():
-                for offset, value in enumerate(tracer.values_of(gradient)):
+            for position, gradient in tracer.gradients_of(self._computed, inputs, wanted, cotangents).items():
+                for offset, value in enumerate(gradient):
                     if (position, offset) in totals:
                         totals[position, offset][0] += value
                     else:
@@ -96,14 +93,12 @@ class Formula:
             code.scalars[of_gradient[position] + offset] += total[0].sum()
         return code.compile()
 
-    @torch.enable_grad()
-    def _gradients(self, inputs: list[Tensor], wanted: Sequence[bool], cotangents: list[Tensor]) -> dict[int, Tensor]:
-        leaves = {position: each.requires_grad_() for position, each in enumerate(inputs) if wanted[position]}
-        results = zip(flatten(self.function(*self.layout.fill(inputs))), self.forward.results, strict=True)
-        computed = [tensor for tensor, kind in results if not isinstance(kind, int)]
-        parts = [(each * weight).sum() for each, weight in zip(computed, cotangents, strict=True) if each.requires_grad]
-        gradients = torch.autograd.grad(parts, list(leaves.values()), allow_unused=True) if parts else ()
-        return {position: each for position, each in zip(leaves, gradients, strict=False) if each is not None}
+    def _apply(self, inputs: list[Tensor]) -> Any:
+        return self.function(*self.layout.fill(inputs))
+
+    def _computed(self, inputs: list[Tensor]) -> list[Tensor]:
+        results = zip(flatten(self._apply(inputs)), self.forward.results, strict=True)
+        return [tensor for tensor, kind in results if not isinstance(kind, int)]
 
 
 def _read(code: Routine, tracer: Tracer, first: Value, argument: Argument, j: Value) -> Tensor:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...._support.autograd import has_memory
-from ...._support.memory import allocate
-from ...tiles import Tile, Tiling, tile_budget
+from ..._support.autograd import has_memory
+from ..tiles import Tile, Tiling, eager_budget, tile_budget
 from .loops import LoopRunner
 from .program import Outcome
 
@@ -17,6 +16,12 @@ from .program import Outcome
 _GATHERED_NUMBERS = 2**20
 # With more, torch multiplies a stored tile faster.
 _MAX_VECTORS_IN_THE_LOOP = 48
+_CPU = torch.device("cpu")
+
+
+def loop_budget() -> int:
+    """The loops keep no layers for their pullback, and each thread has a cache of its own."""
+    return tile_budget(1, _CPU) * torch.get_num_threads()
 
 
 @dataclass(frozen=True)
@@ -26,12 +31,12 @@ class GeneratedTiling(Tiling):
     run: LoopRunner
 
     def result(self, terms: Sequence[Tensor]) -> Tensor:
-        result = allocate(self.shape, terms[0])
+        result = self._allocate(terms[0])
         if (outcome := self._run_loops(terms, result, pullback=False)) is None:
             del result
             return super().result(terms) if self._has_tiles else self._eager(self.shape, self.symmetric).result(terms)
         for (batch, row, column), pieces in self._gather(terms, outcome.deferred):
-            result[batch, row, column] = values = self._eager((len(row), 1, 1)).result(pieces).flatten()
+            result[batch, row, column] = values = self._for_pairs(len(row)).result(pieces).flatten()
             if self.symmetric:
                 result[batch, column, row] = values
         return result
@@ -48,7 +53,7 @@ class GeneratedTiling(Tiling):
             cotangent, locations = gradient[batch, row, column], self._locations(batch, row, column, len(terms))
             if self.symmetric:
                 cotangent = cotangent + gradient[batch, column, row] * (row != column)
-            eager, needed = self._eager((len(row), 1, 1)), [wanted[i] for i, _ in locations]
+            eager, needed = self._for_pairs(len(row)), [wanted[i] for i, _ in locations]
             parts = eager.gradients(pieces, needed, cotangent.view(-1, 1, 1), None)
             for part, (i, index) in zip(parts, locations, strict=True):
                 if part is not None:
@@ -71,7 +76,7 @@ class GeneratedTiling(Tiling):
         result = outcome.gradients[count]
         assert result is not None
         for (member, row, column), pieces in self._gather(terms, outcome.deferred):
-            values = self._eager((len(row), 1, 1)).result(pieces).view(-1, 1)
+            values = self._for_pairs(len(row)).result(pieces).view(-1, 1)
             result.index_put_((member, row), values * vectors[member, column], accumulate=True)
             if self.symmetric:
                 mirrored = values * (row != column).unsqueeze(-1) * vectors[member, row]
@@ -94,8 +99,19 @@ class GeneratedTiling(Tiling):
         return replace(self, shape=tile.shape, symmetric=False)
 
     def _eager(self, shape: tuple[int, int, int], symmetric: bool = False) -> Tiling:
-        budget = tile_budget(self.recursion.cost, torch.device("cpu"))
-        return Tiling(self.recursion, self.run, self.packing, shape, symmetric, budget)
+        budget = eager_budget(self.recursion, _CPU)
+        return Tiling(self.recursion, self.run, self.packing, shape, symmetric, budget, progress=self.progress)
+
+    def _for_pairs(self, count: int) -> Tiling:
+        """For deferred entries, as a batch of 1 x 1 matrices."""
+        return self._eager((count, 1, 1))
+
+    def _pairs_at_a_time(self, terms: Sequence[Tensor]) -> int:
+        return max(1, _GATHERED_NUMBERS // sum(term.size(-1) for term in terms))
+
+    def _advance(self, share: float) -> None:
+        if self.progress is not None:
+            self.progress.advance(share * math.prod(self.shape) / (1 + self.symmetric))
 
     def _run_loops(self, terms: Sequence[Tensor], matrix: Tensor, *, pullback: bool) -> Outcome | None:
         """``None`` leaves the whole matrix to the caller."""
@@ -105,17 +121,17 @@ class GeneratedTiling(Tiling):
             return None
         _, rows, columns = self.shape
         if rows <= columns:
-            return program.run(terms, matrix.unsqueeze(-1))
+            return program.run(terms, matrix.unsqueeze(-1), self._advance)
         # Vectors and threads go along the columns, so the loops get the transpose of a tall matrix.
         half = len(terms) // 2
-        if (outcome := program.run([*terms[half:], *terms[:half]], matrix.mT.unsqueeze(-1))) is None:
+        if (outcome := program.run([*terms[half:], *terms[:half]], matrix.mT.unsqueeze(-1), self._advance)) is None:
             return None
         deferred, gradients = outcome
         return Outcome(None if deferred is None else deferred[:, [0, 2, 1]], gradients[half:] + gradients[:half])
 
     def _gather(self, terms: Sequence[Tensor], pairs: Tensor | None) -> Iterator[tuple[Sequence[Tensor], list[Tensor]]]:
         """Chunks of the pairs: their batch, row and column indices, and their terms as 1 x 1 matrices."""
-        for chunk in () if pairs is None else pairs.split(max(1, _GATHERED_NUMBERS // sum(t.size(-1) for t in terms))):
+        for chunk in () if pairs is None else pairs.split(self._pairs_at_a_time(terms)):
             batch, row, column = chunk.unbind(-1)
             locations = self._locations(batch, row, column, len(terms))
             yield (batch, row, column), [terms[i].detach()[index].unsqueeze(1) for i, index in locations]

@@ -8,44 +8,54 @@ An instruction is a routine's address, its own length, and its integer operands:
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from llvmlite import ir
 
-from ..code import INTEGER, MAX_REGISTERS, POINTER, Array, Code, Operand, Value, vector_size
+from .code import INTEGER, MAX_REGISTERS, POINTER, Array, Code, Operand, Value, vector_size
 
 _STRIP_BYTES = 512
 # How many float64 numbers a line of the cache holds.
 _NUMBERS_IN_A_LINE = 8
 
 
-def strip_size(dtype: torch.dtype) -> int:
-    """The most columns in a strip. It is a multiple of any vector size."""
-    return _STRIP_BYTES // dtype.itemsize
+class Slots(NamedTuple):
+    """What the slots of a program hold."""
+
+    dtype: torch.dtype
+    #: Whether a strip is a single vector. A network with positions has so many slots that wider ones would not fit.
+    is_narrow: bool = False
+
+    @property
+    def strip(self) -> int:
+        """The most columns in a strip. It is a multiple of any vector size."""
+        return vector_size(self.dtype) if self.is_narrow else _STRIP_BYTES // self.dtype.itemsize
 
 
 class Job(NamedTuple):
-    """What the driver is given. A task is one strip of one matrix in the batch."""
+    """What the driver is given. A task is some rows of one strip of one matrix in the batch."""
 
     first_task: int
     last_task: int
     workers: int
     rows: int
     columns: int
+    rows_in_a_task: int
     #: 1 to leave out the entries above the diagonal.
     lower_triangle: int
     #: The addresses of the instructions for the start of a strip, for each row, and for its end.
     before: int
     each_row: int
     after: int
-    #: The address of a list with each array's address and its five strides.
-    arrays: int
-    #: The address of the first worker's slots, and how many numbers lie between one worker's and the next one's.
-    scratch: int
+    #: How many numbers lie between one worker's slots and the next one's, and how many slots there are.
     scratch_stride: int
     slots: int
+    #: The addresses of a list with each array's address and its five strides, and of the first worker's slots.
+    arrays: int = 0
+    scratch: int = 0
 
 
 class Routine(Code):
@@ -54,16 +64,21 @@ class Routine(Code):
     All routines go on to ``padded``, the end of the widest vector. The columns there are harmless copies of the last.
     """
 
-    def __init__(self, dtype: torch.dtype, registers: int = MAX_REGISTERS) -> None:
-        super().__init__(dtype, [POINTER] * 3 + [INTEGER] * 5 + [POINTER], registers)
+    def __init__(self, slots: Slots, registers: int = MAX_REGISTERS) -> None:
+        super().__init__(dtype := slots.dtype, [POINTER] * 3 + [INTEGER] * 5 + [POINTER], registers)
         operands, self._slots, self._arrays, self.worker, self.batch, self.row, self.column, self.count, scalars = (
             self.arguments
         )
         self.operands, self.scalars = Array(operands, INTEGER), Array(scalars, self.real)
         self.padded = (self.count + (vector_size(dtype) - 1)) // vector_size(dtype) * vector_size(dtype)
+        self.strip, self._operands_read = slots.strip, itertools.count()
+
+    def operand(self) -> Value:
+        """The next one."""
+        return self.operands[next(self._operands_read)]
 
     def numbers(self, slot: Value) -> Array:
-        return Array(self._slots, self.real).starting_at(slot * strip_size(self.dtype))
+        return Array(self._slots, self.real).starting_at(slot * self.strip)
 
     def vectors(self, slot: Value) -> Array:
         return Array(self.numbers(slot).pointer, self.real, self.vector_type)
@@ -88,10 +103,10 @@ class Routine(Code):
 
 
 @functools.cache
-def address_of(write: Callable[..., None], dtype: torch.dtype) -> int:
-    """Build one of the routines below, whose parameters after the first are its operands."""
-    code = Routine(dtype)
-    write(code, *(code.operands[index] for index in range(len(inspect.signature(write).parameters) - 1)))
+def address_of(write: Callable[..., None], slots: Slots, *settings: object) -> int:
+    """Build a routine. The parameters of ``write`` are the code, any settings, and then the first operands."""
+    code, count = Routine(slots), len(inspect.signature(write).parameters) - 1 - len(settings)
+    write(code, *settings, *(code.operand() for _ in range(count)))
     return code.compile()
 
 
@@ -211,41 +226,38 @@ def _any(code: Routine, slot: Value) -> Value:
 
 
 @functools.cache
-def driver_address(dtype: torch.dtype) -> int:
+def driver_address(slots: Slots) -> int:
     """A function of a range of workers and a :class:`Job`, as torch's thread pool calls it."""
-    code, strip = Code(dtype, [INTEGER, INTEGER, POINTER]), strip_size(dtype)
+    code, strip = Code(slots.dtype, [INTEGER, INTEGER, POINTER]), slots.strip
     first_worker, last_worker, fields = code.arguments
     job = {name: Array(fields, INTEGER)[index] for index, name in enumerate(Job._fields)}
-    strips = (job["columns"] + (strip - 1)) // strip
+    arrays, height, is_triangle = Array.at(job["arrays"], INTEGER), job["rows_in_a_task"], job["lower_triangle"] > 0
+    strips, bands = (job["columns"] + (strip - 1)) // strip, (job["rows"] + height - 1) // height
 
     def run(instructions: str, row: Value, count: Value) -> None:
-        for routine, operands in each_instruction(code, job[instructions]):
-            place = [slots.pointer, arrays.pointer, worker, batch, row, column, count, scalars.pointer]
-            code.call_address(routine, [operands, *place])
+        """A zero ends a table of instructions."""
+        table, position = Array.at(job[instructions], INTEGER), code.variable(code.integer(0))
+        for _ in code.range(2**62):
+            instruction = table.starting_at(position[0])
+            code.break_unless(instruction[0].compare("!=", 0))
+            place = [scratch.pointer, arrays.pointer, worker, batch, row, column, count, scalars.pointer]
+            code.call_address(instruction[0], [instruction.starting_at(2).pointer, *place])
+            position[0] += instruction[1]
 
-    arrays = Array.at(job["arrays"], INTEGER)
     for worker in code.range(last_worker, start=first_worker):
-        slots = Array.at(job["scratch"], code.real).starting_at(worker * job["scratch_stride"])
+        scratch = Array.at(job["scratch"], code.real).starting_at(worker * job["scratch_stride"])
         # The slots' single numbers follow their strips.
-        scalars = slots.starting_at(job["slots"] * strip)
+        scalars = scratch.starting_at(job["slots"] * strip)
         for task in _tasks_of(code, job, worker):
-            batch, column = task // strips, task % strips * strip
+            batch, column, top = task // bands // strips, task // bands % strips * strip, task % bands * height
+            first_row, last_row = is_triangle.where(top.at_least(column), top), (top + height).at_most(job["rows"])
             count = (job["columns"] - column).at_most(strip)
-            run("before", code.integer(0), count)
-            for row in code.range(job["rows"], start=column * job["lower_triangle"]):
-                run("each_row", row, (job["lower_triangle"] > 0).where(count.at_most(row - column + 1), count))
-            run("after", code.integer(0), count)
+            with code.only_if(first_row < last_row):
+                run("before", code.integer(0), count)
+                for row in code.range(last_row, start=first_row):
+                    run("each_row", row, is_triangle.where(count.at_most(row - column + 1), count))
+                run("after", code.integer(0), count)
     return code.compile()
-
-
-def each_instruction(code: Code, address: Value) -> Iterator[tuple[Value, Value]]:
-    """Its routine's address, and a pointer to its operands. A zero ends the table."""
-    table, position = Array.at(address, INTEGER), code.variable(code.integer(0))
-    for _ in code.range(2**62):
-        instruction = table.starting_at(position[0])
-        code.break_unless(instruction[0].compare("!=", 0))
-        yield instruction[0], instruction.starting_at(2).pointer
-        position[0] += instruction[1]
 
 
 def _tasks_of(code: Code, job: dict[str, Value], worker: Value) -> Iterator[Value]:

@@ -1,23 +1,24 @@
-"""A progress bar for a long kernel matrix."""
+"""Warnings and progress bars, which a caller can silence for its own thread."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
-from contextvars import ContextVar
 
+from linear_operator.utils.warnings import NumericalWarning
 from tqdm.auto import tqdm
 
+from .threads import Switch
+
+#: For numerical warnings. The process's own warning filters are shared by all threads.
+NO_WARNINGS = Switch()
+#: A caller that was asked for no bar of its own hides those of its kernels too.
+NO_BARS = Switch()
 _SECONDS_BEFORE_A_BAR = 2.0
-_ALLOWED = ContextVar("progress_allowed", default=True)
 
 
-@contextlib.contextmanager
-def allowing_bars(allowed: bool) -> Iterator[None]:
-    """A caller that was asked for no bar of its own hides those of its kernels too."""
-    token = _ALLOWED.set(allowed and _ALLOWED.get())
-    try:
-        yield
-    finally:
-        _ALLOWED.reset(token)
+def warn_numerical(message: str) -> None:
+    if not NO_WARNINGS:
+        warnings.warn(message, NumericalWarning, stacklevel=3)
 
 
 class Progress:
@@ -28,7 +29,7 @@ class Progress:
 
     @contextlib.contextmanager
     def counting(self, pairs: int, wanted: bool) -> Iterator[None]:
-        shown = wanted and _ALLOWED.get()
+        shown = wanted and not NO_BARS
         self._done = 0.0
         self._bar = tqdm(
             desc="kernel", total=pairs, unit="pair", leave=False, delay=_SECONDS_BEFORE_A_BAR, disable=not shown

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._numerics.records import Layout, flatten
-from ...._numerics.stages import Repeated, Runner, Stage, Step, fuse
-from ...._support.caches import EqualityCache
+from ..._numerics.records import Layout, flatten
+from ..._numerics.stages import Repeated, Runner, Stage, Step, fuse
+from ..._support.caches import EqualityCache
 from . import routines
 from .formula import Argument, Formula
+from .routines import Slots
 
 #: A routine's address, and its operands.
 Instruction = list[int]
@@ -25,8 +26,10 @@ class Recorder(Runner):
     Under grad mode it also notes how to pull gradients back.
     """
 
-    def __init__(self, dtype: torch.dtype, registers: int) -> None:
-        self.dtype, self.slots, self._registers = dtype, 0, registers
+    def __init__(self, kind: Slots, registers: int) -> None:
+        self.kind, self.slots, self._registers = kind, 0, registers
+        #: How many further slots some instructions use, after all the others and their gradients.
+        self.workspace = 0
         self.instructions: list[Instruction] = []
         #: In the order of the instructions. Each lacks its last operand, the distance from a slot to its gradient.
         self.pullbacks: list[Instruction] = []
@@ -49,13 +52,13 @@ class Recorder(Runner):
         return first_slot(slots) in self._of_row
 
     def routine(self, write: Callable[..., None], *operands: int) -> Instruction:
-        return [routines.address_of(write, self.dtype), *operands]
+        return [routines.address_of(write, self.kind), *operands]
 
     def dot(self, row: Tensor, columns: Tensor) -> Tensor:
         """The inner product of two ``1 x k`` terms."""
         if not self.is_of_row(row):
             return self.inline(_dot, row, columns)
-        wanted = self._use([row, columns])
+        wanted = self.use([row, columns])
         result = self.allocate((1, 1), differentiable=any(wanted))
         operands = first_slot(row), first_slot(columns), row.numel(), first_slot(result)
         self.instructions.append(self.routine(routines.dot, *operands))
@@ -68,7 +71,7 @@ class Recorder(Runner):
         with torch.no_grad():
             if not self.is_of_row(row):
                 return self.inline(_equal, row, columns)
-            self._use([row, columns])
+            self.use([row, columns])
         result = self.allocate((1, 1))
         operands = first_slot(row), first_slot(columns), row.numel(), first_slot(result)
         self.instructions.append(self.routine(routines.equal, *operands))
@@ -83,8 +86,8 @@ class Recorder(Runner):
     def _apply(self, function: Callable[..., Any], records: tuple[Any, ...], registers: int) -> Any:
         inputs = flatten(records)
         arguments = tuple(Argument(each.shape, self.is_of_row(each)) for each in inputs)
-        formula = _formula(function, Layout.of(records), arguments, self.dtype, registers)
-        wanted = self._use(inputs)
+        formula = _formula(function, Layout.of(records), arguments, self.kind, registers)
+        wanted = self.use(inputs)
         address, layout, kinds = formula.forward
         results = [inputs[k] if isinstance(k, int) else self.allocate(k, differentiable=any(wanted)) for k in kinds]
         computed = [each for each, kind in zip(results, kinds, strict=True) if not isinstance(kind, int)]
@@ -114,7 +117,7 @@ class Recorder(Runner):
         self.deferred.append(state.moving)
         return Repeated(state, times=0)
 
-    def _use(self, inputs: list[Tensor]) -> tuple[bool, ...]:
+    def use(self, inputs: list[Tensor]) -> tuple[bool, ...]:
         """Note that an instruction reads these, and say for each whether it is to get a gradient."""
         wanted = tuple(torch.is_grad_enabled() and first_slot(each) in self._differentiable for each in inputs)
         for each, is_wanted in zip(inputs, wanted, strict=True):

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..code import Address
 from . import routines
+from .code import Address
 from .recorder import Instruction, Recorder, first_slot
+from .routines import Slots
 
 #: From a recorder, and the slots of the row's and of the column's ``1 x width`` inputs, to the slots of the results.
 Function = Callable[[Recorder, list[Tensor], list[Tensor]], Sequence[Tensor]]
@@ -22,7 +23,7 @@ _DEFERRED, _ENTRIES, _MIRROR, _INPUTS = range(4)
 class Signature(NamedTuple):
     """What a program is built for."""
 
-    dtype: torch.dtype
+    slots: Slots
     #: The widths of the inputs.
     rows: tuple[int, ...]
     columns: tuple[int, ...]
@@ -42,12 +43,12 @@ class Assembly(NamedTuple):
     defers: bool
     #: For each input, whether a gradient reaches it.
     reached: list[bool]
-    #: The machine code that the instructions call lasts as long as these do.
+    #: The machine code and the tables that the instructions use last as long as these do.
     code: set[Address]
 
 
 def assemble(function: Function, signature: Signature) -> Assembly:
-    run = Recorder(signature.dtype, signature.registers)
+    run = Recorder(signature.slots, signature.registers)
     rows = [run.allocate((1, width), of_row=True, differentiable=True) for width in signature.rows]
     columns = [run.allocate((1, width), differentiable=True) for width in signature.columns]
     first_computed = run.slots
@@ -81,9 +82,10 @@ def assemble(function: Function, signature: Signature) -> Assembly:
         each_row += [run.routine(routines.store, *target) for target in targets]
     if signature.symmetric:
         reached = [one or two for one, two in zip(reached[: len(rows)], reached[len(rows) :], strict=True)]
-    tables = [instruction_table(section) for section in (before, each_row, after)]
+    tables = [_instruction_table(section) for section in (before, each_row, after)]
     code = {each for step in (*before, *each_row, *after) for each in step if isinstance(each, Address)}
-    return Assembly(tables, run.slots * (1 + signature.pullback), len(results), bool(run.deferred), reached, code)
+    count = run.slots * (2 if signature.pullback or run.workspace else 1) + run.workspace
+    return Assembly(tables, count, len(results), bool(run.deferred), reached, code)
 
 
 def _record(function: Function, run: Recorder, rows: list[Tensor], columns: list[Tensor]) -> list[int]:
@@ -118,6 +120,6 @@ def _spans(slots: Tensor, chosen: set[int]) -> Iterator[tuple[int, int, int]]:
         k += 1 + len(others)
 
 
-def instruction_table(instructions: Sequence[Instruction]) -> "array[int]":
+def _instruction_table(instructions: Sequence[Instruction]) -> "array[int]":
     rows = ([address, 2 + len(operands), *operands] for address, *operands in instructions)
     return array("q", [*itertools.chain.from_iterable(rows), 0])

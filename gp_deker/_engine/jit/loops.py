@@ -2,27 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ...._network.layer import PairState, as_columns
-from ...._numerics.angles import Angles, Embedding, rough_versine, screen_angles
-from ...._numerics.records import Layout, flatten
-from ...._numerics.stages import Runner
-from ...._recursions.recursion import Recursion, Rows
-from ...packing import Packing
-from ..code import registers_for
+from ..._network.layer import PairState, as_columns
+from ..._numerics.angles import Angles, Embedding, rough_versine, screen_angles
+from ..._numerics.records import Layout, flatten
+from ..._numerics.stages import Runner
+from ..._recursions.positions.recursion import AnyRecursion
+from ..._recursions.recursion import Recursion, Rows
+from ..packing import Packing
 from .assembly import Function, Signature
+from .code import registers_for
 from .program import Program
 from .recorder import Recorder
+from .routines import Slots
 
 # Multiplying rows of this many features is as much work as a ReLU layer.
 _FEATURES_IN_A_LAYER = 16
 
+Structure = TypeVar("Structure", bound=AnyRecursion)
 
-class Inputs(NamedTuple):
+
+class InputWidths(NamedTuple):
     """What a program starts from. Its one row holds the hyperparameters side by side, and perhaps one row of x1."""
 
     #: The name and the width of each hyperparameter.
@@ -33,9 +37,8 @@ class Inputs(NamedTuple):
     in_columns: int
 
     @classmethod
-    def of(cls, hyperparameters: dict[str, Tensor], in_row: list[Tensor], in_columns: list[Tensor]) -> "Inputs":
-        widths = tuple((name, value.size(-1)) for name, value in hyperparameters.items())
-        return cls(widths, in_columns[0].size(-1), len(in_row), len(in_columns))
+    def of(cls, hyperparameters: dict[str, Tensor], features: int, in_row: int, in_columns: int) -> "InputWidths":
+        return cls(tuple((name, each.size(-1)) for name, each in hyperparameters.items()), features, in_row, in_columns)
 
     def split(self, hyperparameters: Tensor) -> dict[str, Tensor]:
         names, widths = zip(*self.hyperparameters, strict=True)
@@ -49,12 +52,13 @@ class InputProgram(NamedTuple):
 
 
 @dataclass
-class Programs:
-    """Each method gives the error in place of a program that cannot be built, and does not try again."""
+class Programs(Generic[Structure]):
+    recursion: Structure
+    dtype: torch.dtype
+    _built: dict[object, Any] = field(default_factory=dict, init=False)
 
-    _built: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False)
-
-    def _once(self, key: tuple[Any, ...], build: Callable[[], Any]) -> Any:
+    def once(self, key: object, build: Callable[[], Any]) -> Any:
+        """The error in place of a program that cannot be built, which is not tried again."""
         if (built := self._built.get(key)) is None:
             try:
                 built = build()
@@ -64,12 +68,21 @@ class Programs:
         return built
 
 
-@dataclass
-class Loops(Programs):
-    recursion: Recursion
-    dtype: torch.dtype
+@dataclass(frozen=True)
+class LoopRunner(Runner):
+    """The choice of generated loops. The few stages that they leave to it run eagerly.
 
-    def from_inputs(self, inputs: Inputs, *, pullback: bool) -> InputProgram | Exception:
+    :param on_failure: Called when the entries' program cannot be built. If it returns, all stages run eagerly.
+    """
+
+    loops: Any
+    on_failure: Callable[[Exception], None]
+
+
+class Loops(Programs[Recursion]):
+    """Each method gives the error in place of a program that cannot be built."""
+
+    def from_inputs(self, inputs: InputWidths, *, pullback: bool) -> InputProgram | Exception:
         """Its results are all the terms of a row if there is one input, and the entries if there are two."""
 
         def build() -> InputProgram:
@@ -80,12 +93,14 @@ class Loops(Programs):
             sides: list[Rows] = []
             in_row = (sum(width for _, width in inputs.hyperparameters), *[inputs.features] * inputs.in_row)
             widths = in_row, (inputs.features,) * inputs.in_columns
-            signature = Signature(self.dtype, *widths, symmetric=False, pullback=pullback, registers=self._registers)
+            signature = Signature(
+                Slots(self.dtype), *widths, symmetric=False, pullback=pullback, registers=self._registers
+            )
             program = Program(results, signature, self.recursion.cost + inputs.features)
             packing = Packing(Layout.of(sides[0]), (tuple(term.size(-1) for term in flatten(sides[0])),))
             return InputProgram(program, packing)
 
-        return self._once((inputs, pullback), build)
+        return self.once((inputs, pullback), build)
 
     def for_entries(self, packing: Packing, *, symmetric: bool, pullback: bool) -> Program | Exception:
         """Its rows and its columns are packed rows."""
@@ -118,10 +133,10 @@ class Loops(Programs):
     ) -> Program | Exception:
         def build() -> Program:
             widths, features = (*map(sum, packing.widths), *further), max(map(max, packing.widths))
-            signature = Signature(self.dtype, widths, widths, symmetric, pullback, self._registers)
+            signature = Signature(Slots(self.dtype), widths, widths, symmetric, pullback, self._registers)
             return Program(function, signature, self.recursion.cost + features // _FEATURES_IN_A_LAYER)
 
-        return self._once((packing, further, symmetric, pullback), build)
+        return self.once((packing, further, symmetric, pullback), build)
 
     @property
     def _registers(self) -> int:
@@ -150,17 +165,6 @@ class Loops(Programs):
 
         both_angles, near = zip(*map(angles, products), strict=True)
         return self.recursion.start(*both_angles), near
-
-
-@dataclass(frozen=True)
-class LoopRunner(Runner):
-    """The choice of generated loops. The few stages that they leave to it run eagerly.
-
-    :param on_failure: Called when the entries' program cannot be built. If it returns, all stages run eagerly.
-    """
-
-    loops: Loops
-    on_failure: Callable[[Exception], None]
 
 
 class _Product(NamedTuple):
