@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ._engine.ranks import Ranks, Task
+from ._engine.products import Ranks, Task
 from ._support.checks import check_number
 
 __all__ = ["shared_tiles"]

@@ -17,7 +17,7 @@ from ._numerics.angles import zero_row_offset
 from ._numerics.pair import GaussianPair
 from ._support.component import built_in
 from .activations._base import Integrals, Nonlinearity
-from .activations._named import ActivationLike, as_activation
+from .activations._elementwise import ActivationLike, as_activation
 
 __all__ = ["Bernoulli", "CanonicalLink", "Erf", "Family", "Linear", "ReLU"]
 

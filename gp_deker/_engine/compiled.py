@@ -50,7 +50,7 @@ class CompiledRunner(Runner):
     def for_backward(self, gradient: Tensor) -> Runner:
         return replace(self, needs_values=False) if has_memory(gradient) else EAGER
 
-    def execute(self, program: "_Program", arguments: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    def execute(self, program: "_CompiledFunction", arguments: Sequence[Tensor]) -> Sequence[Tensor | None]:
         program.prepare(arguments[0])
         if program.failure is not None:
             self.on_failure(program.failure)
@@ -70,7 +70,7 @@ class _Arguments(NamedTuple):
 
 
 @dataclass
-class _Program:
+class _CompiledFunction:
     """A function of flat arguments with the given dimensions, compiled at its first call."""
 
     function: _Flat
@@ -123,9 +123,9 @@ class _CompiledStage:
         #: For each tensor of the result, the position of the argument that it is, or ``None`` if it is computed.
         self.passed_on = [positions.get(id(tensor)) for tensor in flatten(result)]
 
-        self.forward = _Program(self._evaluate, self.dimensions)
+        self.forward = _CompiledFunction(self._evaluate, self.dimensions)
         cotangents = (_STATE,) * self.passed_on.count(None)
-        self.pullback = _Program(self._pull_back, self.dimensions + cotangents)
+        self.pullback = _CompiledFunction(self._pull_back, self.dimensions + cotangents)
 
     def _evaluate(self, *arguments: Tensor) -> list[Tensor]:
         return self._apply_stage(self._broadcastable(arguments))
@@ -139,7 +139,8 @@ class _CompiledStage:
         return [tensor for tensor, position in zip(result, self.passed_on, strict=True) if position is None]
 
     def _pull_back(self, *arguments: Tensor) -> Sequence[Tensor | None]:
-        # Sums down the columns would need a second loop that repeats the whole stage, so they are left to the caller.
+        # The right rows' gradients are sums over the left rows. To take those the compiler would run the whole stage a
+        # second time, so it gives one for each entry, and the caller adds them up.
         inputs = [
             (each.expand_as(arguments[0]) if names == _RIGHT else each).detach().requires_grad_()
             for each, names in zip(self._broadcastable(arguments), self.dimensions, strict=True)

@@ -14,12 +14,11 @@ from .._recursions.positions.recursion import AnyRecursion, SpatialRecursion
 from .._recursions.recursion import Recursion
 from .._support.autograd import first_order, is_forward_mode, refuse_forward_mode
 from .._support.precision import may_round
-from .higher_order import with_higher_derivatives
+from .derivatives import Calculation, batch_shape_of, compute, with_higher_derivatives
 from .jit.inputs import from_inputs
 from .jit.loops import LoopRunner
 from .jit.tiling import GeneratedTiling, loop_budget
 from .packing import PackedRows
-from .recomputed import Calculation, batch_shape_of, compute
 from .spatial_tiles import SpatialTiling
 from .tiles import Tiling, tile_budget
 

@@ -16,10 +16,10 @@ from .._saved import saved_as
 from .._support.autograd import first_order
 from . import dense
 from .columns import Columns
+from .derivatives import flat_batch
 from .packing import PackedRows
 from .policy import choose_runner
 from .products import bilinear_gradients, multiply
-from .recomputed import flat_batch
 from .tiles import Tiling
 
 # An entry by itself needs its own copy of two rows' terms, and costs about this many entries of a block.

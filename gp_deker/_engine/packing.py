@@ -32,7 +32,7 @@ class PackedRows(NamedTuple):
 
     @classmethod
     def of(cls, rows: AnyRows) -> "PackedRows":
-        """What comes before the terms stays apart, since it may be wide."""
+        """The layers' terms are joined. The inputs and their embedding stay apart, since copying wide rows is slow."""
         apart, joined = flatten(rows[:-1]), flatten(rows.terms)
         widths = (*((term.size(-1),) for term in apart), tuple(term.size(-1) for term in joined))
         return cls([*apart, torch.cat(joined, dim=-1)], Packing(Layout.of(rows), widths))

@@ -18,15 +18,15 @@ from .._support.private_names import compiler_cause
 from .._support.settings import ALWAYS_STORED_ROWS
 from .._support.threads import Switch
 from .compiled import CompiledRunner
-from .jit.blocks.tiling import BlockLoops
 from .jit.code import NoLoopsHereError
 from .jit.loops import LoopRunner, Loops, Programs
-from .ranks import Ranks
+from .products import Ranks
+from .spatial_tiles import BlockLoops
 
 Evaluation = Literal["auto", "eager", "compiled"]
 
-# Work is counted in entries times cost. This much of it takes about as long eagerly as compiling does. So a job that
-# compiles at this point takes at most twice as long as with the best choice.
+# Work is counted in entries times cost, and this much takes about as long eagerly as compiling does. Compiling only
+# once that much has been done makes a job at most twice as slow as if its length had been known.
 _WORK_THAT_REPAYS_COMPILING = {"cpu": 1e7, "cuda": 2e10}
 # An eager call's many small operations take as long as this much work.
 _WORK_OF_A_CALL = 30_000
@@ -134,7 +134,7 @@ def _repays_loops(history: _History, entries: int, features: int, like: Tensor) 
     if not BY_SIZE_ALONE:
         steps = _TRAINING_STEPS if like.requires_grad and torch.is_grad_enabled() else 1
         history.work += work * steps + _WORK_OF_A_CALL
-    # A fit is seldom the only one, so it is enough that two would repay the build.
+    # Users seldom fit only once, so the loops are built if two fits of this size would repay that.
     elif 2 * _TRAINING_STEPS * (work + _WORK_OF_A_CALL) >= _WORK_THAT_REPAYS_COMPILING["cpu"]:
         history.work = math.inf
     else:

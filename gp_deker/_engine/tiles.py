@@ -25,7 +25,8 @@ _MAX_ENTRIES_TIMES_COST = 2**20
 _COMPILED_FACTOR = 2
 # An accelerator needs larger tiles to hide the cost of a launch.
 _ACCELERATOR_FACTOR = 32
-_STRIPS = 15
+# A symmetric matrix is cut into about this many bands of rows, each of which starts at the diagonal.
+_BANDS = 15
 # An eager tile of a network with positions stores about this many entries from one pass to the next.
 _STORED_ENTRIES = 2**22
 
@@ -114,8 +115,8 @@ class Tiling:
             return
         side = math.isqrt(self.budget)
         if self.symmetric:
-            # Each strip starts at the diagonal. Low strips waste little of the triangle below it.
-            height = min(rows, side, max(self.budget // rows, math.ceil(rows / _STRIPS)))
+            # A band also computes the triangle below its piece of the diagonal, so low ones waste less.
+            height = min(rows, side, max(self.budget // rows, math.ceil(rows / _BANDS)))
         else:
             height = min(rows, max(side, self.budget // columns))
         width = min(columns, self.budget // height)
@@ -180,7 +181,7 @@ class Tiling:
                 if part is not None:
                     total = gradients[i]
                     if total is None:
-                        # Made from the part, so that under vectorize=True it stands for as many gradients.
+                        # Under vectorize=True the part hides a batch of gradients, and `new_zeros` gives the same.
                         total = gradients[i] = part.new_zeros(terms[i].shape)
                     part_of(total, index).add_(part)
         return gradients
@@ -201,7 +202,7 @@ class Tiling:
         return [terms[i][index] for i, index in self._locations(*tile.entries, len(terms))]
 
     def _locations(self, batch: Any, rows: Any, columns: Any, terms: int) -> list[tuple[int, tuple[Any, Any]]]:
-        """Which term, and which part of it, goes into each argument of some entries."""
+        """For each term of the left and then the right rows: its place in the list, and the index of these rows."""
         count = terms if self.symmetric else terms // 2
         return [(i, (batch, rows)) for i in range(count)] + [(i, (batch, columns)) for i in range(terms - count, terms)]
 

@@ -9,7 +9,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._saved import Saved
-from .._solvers.lazy_covariance import LazyCovariance, Moments
+from .._solvers.lazy_covariance import LazyCovariance, LazyMoments
 from .._support.autograd import first_order
 from .._support.checks import Train, check_choice, check_finite, check_momentum, check_number
 from .._support.model_checks import check_targets
@@ -17,9 +17,8 @@ from .dynamics import Dynamics, Forecast, Projection
 from .eigenbasis import Decomposition, EigenDynamics
 from .krylov import KrylovDynamics
 from .model_reader import Inputs, observation_noise, read_inputs
-from .schedule import Amount, Descent, Schedule
+from .schedule import Amount, Descent, Schedule, best_amount
 from .snapshot import Snapshot
-from .stopping import best_amount
 
 
 class GradientFlow(Saved):
@@ -187,7 +186,7 @@ class GradientFlow(Saved):
             result = result[(None,) * (batch_rank + 1 + event_rank - result.dim())].movedim(batch_rank, 0)
             return result[0] if schedule.scalar else result
 
-        moments = Moments(
+        moments = LazyMoments(
             lambda: amounts_first(forecast.variance(), 1), lambda: amounts_first(forecast.covariance(), 2)
         )
         mean = amounts_first(mean, 1).to(dynamics.snapshot.dtype).contiguous()

@@ -92,12 +92,8 @@ class Projection:
     """
 
     def __init__(self, dynamics: Dynamics, features: Tensor, test_size: int) -> None:
-        self._dynamics, self._snapshot, self._features, self._test_size = (
-            dynamics,
-            dynamics.snapshot,
-            features,
-            test_size,
-        )
+        self._dynamics, self._snapshot = dynamics, dynamics.snapshot
+        self._features, self._test_size = features, test_size
 
     def mean_change(self, weights: Tensor) -> Tensor:
         """How far the mean has moved from the prior's, given :meth:`Dynamics.weights`."""

@@ -1,7 +1,7 @@
 """What gradient flow needs from a model, copied at one moment and promoted to float64."""
 
 import copy
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from gpytorch.kernels import Kernel
@@ -18,8 +18,22 @@ from .._support.model_checks import check_targets, missing_targets
 from .._support.settings import SolverOptions
 from .._support.threads import GLOBAL_STATE_LOCK
 from ..kernels._base import own_kernels
-from ..kernels._training import TrainableKernel
 from .model_reader import Inputs, observation_noise, training_prior
+
+
+@runtime_checkable
+class TrainableKernel(Protocol):
+    """A kernel that stands for a network, and so knows the two kernels that govern the network's training.
+
+    Both share this kernel's parameters. Any other kernel stands for fixed features under a linear readout, where the
+    prior and the tangent kernel are the kernel itself.
+    """
+
+    def _prior_kernel(self) -> Kernel:
+        """The covariance of the network's output at initialisation."""
+
+    def _tangent_kernel(self, train: Train) -> Kernel | None:
+        """The tangent kernel of the layers that train, or ``None`` if that is the prior."""
 
 
 class Snapshot:

@@ -26,7 +26,7 @@ class Point(NamedTuple):
     constants: Any = None
 
 
-class Linearization(NamedTuple):
+class ImageAndSlope(NamedTuple):
     """An update at some value, and its derivative there."""
 
     image: Tensor
@@ -39,7 +39,7 @@ class Solution(NamedTuple):
     value: Tensor
     iterations: int
     #: Linearises the update at ``value``. The slope is zero for entries that were held at their start.
-    linearize: Callable[[], Linearization]
+    linearize: Callable[[], ImageAndSlope]
 
 
 def solve(
@@ -70,7 +70,7 @@ def solve(
     step = _NewtonStep(update, noise_power, unbounded=upper == math.inf)
     with torch.no_grad():
         below, above = run.inline(_Bracket(upper), start.value)
-        search, iterations = run.repeat(step, _Search(start, below, above, moving), left, right, MAX_ITERATIONS)
+        search, iterations = run.repeat(step, _NewtonState(start, below, above, moving), left, right, MAX_ITERATIONS)
         root = start._replace(value=search.point.value)
         # A value that has overflowed is reported by whoever checks the result.
         if iterations == MAX_ITERATIONS and (unsettled := int(search.moving[root.value.isfinite()].sum())):
@@ -81,9 +81,9 @@ def solve(
             )
 
     @torch.no_grad()
-    def linearize() -> Linearization:
+    def linearize() -> ImageAndSlope:
         image, slope = run(_Linearize(update), root, left, right)
-        return Linearization(image, slope * moving)
+        return ImageAndSlope(image, slope * moving)
 
     if not torch.is_grad_enabled():
         return Solution(root.value, iterations, linearize)
@@ -119,7 +119,7 @@ class _Bracket:
         return torch.zeros_like(start), torch.full_like(start, self.upper)
 
 
-class _Search(NamedTuple):
+class _NewtonState(NamedTuple):
     point: Point
     lower: Tensor
     upper: Tensor
@@ -131,11 +131,11 @@ class _Search(NamedTuple):
 class _Linearize:
     update: Stage
 
-    def __call__(self, point: Point, left: Any, right: Any) -> Linearization:
+    def __call__(self, point: Point, left: Any, right: Any) -> ImageAndSlope:
         def update(value: Tensor) -> Tensor:
             return self.update(point._replace(value=value), left, right)
 
-        return Linearization(*value_and_slope(update, point.value))
+        return ImageAndSlope(*value_and_slope(update, point.value))
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class _NewtonStep:
     noise_power: float
     unbounded: bool
 
-    def __call__(self, search: _Search, left: Any, right: Any) -> _Search:
+    def __call__(self, search: _NewtonState, left: Any, right: Any) -> _NewtonState:
         value = search.point.value
         image, slope = _Linearize(self.update)(search.point, left, right)
         residual = image - value
@@ -167,4 +167,4 @@ class _NewtonStep:
         tolerance = torch.where(trusted, 0.1 * math.sqrt(eps), eps)
         settled = at_noise | ((proposal - value).abs() <= tolerance * value)
         point = search.point._replace(value=torch.where(search.moving > 0, proposal, value))
-        return _Search(point, lower, upper, torch.where(settled, 0.0, search.moving))
+        return _NewtonState(point, lower, upper, torch.where(settled, 0.0, search.moving))

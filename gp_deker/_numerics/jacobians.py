@@ -36,7 +36,7 @@ class Factors(NamedTuple):
     inputs: Tensor
 
 
-class Snapshot(NamedTuple):
+class ModuleSnapshot(NamedTuple):
     """A module as it is now, in eval mode. Nothing that happens to the module later reaches it."""
 
     #: A copy whose parameters and buffers hold no numbers. It is never run or changed, only copied.
@@ -44,7 +44,7 @@ class Snapshot(NamedTuple):
     tensors: dict[str, Tensor]
 
     @classmethod
-    def of(cls, module: nn.Module) -> "Snapshot":
+    def of(cls, module: nn.Module) -> "ModuleSnapshot":
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise ValueError("The module has lazy layers with no weights yet. Call it once on a batch of inputs.")
         with outside_inference_mode():
@@ -63,7 +63,7 @@ class Snapshot(NamedTuple):
 class Linearization:
     """A module at fixed weights. Inputs are ``rows x ...``, and whatever it gives for one row are its outputs.
 
-    :param skeleton: This and the tensors are those of a :class:`Snapshot`.
+    :param skeleton: This and the tensors are those of a :class:`ModuleSnapshot`.
     :param trained: The names of the parameters that the Jacobian is in, each with a factor for its part of a product.
     """
 

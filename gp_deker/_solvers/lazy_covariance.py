@@ -22,7 +22,7 @@ def chunk_size(entries_for_each: int, smallest: int = _SMALLEST_CHUNK) -> int:
     return max(smallest, _CHUNK_ENTRIES // entries_for_each)
 
 
-class Moments:
+class LazyMoments:
     """Computes the variances or the whole covariance when first asked, in the grad mode of its creation."""
 
     def __init__(self, variance: Callable[[], Tensor], covariance: Callable[[], Tensor]) -> None:
@@ -46,7 +46,7 @@ class LazyCovariance(LinearOperator):
     :param mean: Lends its shape, dtype and device.
     """
 
-    def __init__(self, mean: Tensor, moments: Moments) -> None:
+    def __init__(self, mean: Tensor, moments: LazyMoments) -> None:
         super().__init__(mean, moments=moments)
         self._mean, self._moments = mean, moments
 

@@ -1,4 +1,4 @@
-"""An activation from any elementwise torch function, through its Hermite series."""
+"""An activation from any elementwise torch function: a known one if it matches, or else its Hermite series."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,13 +8,14 @@ from torch import Tensor
 
 from .._numerics.pair import GaussianPair, safe_sqrt
 from .._support.autograd import value_and_slope
-from .._support.component import built_in
+from .._support.component import built_in, resolve
 from .._support.reporting import warn_numerical
 from ._base import Activation, Integrals
-from ._closed_forms import closed_form_of
+from ._closed_forms import NAMED, closed_form_of
 from ._quadrature import hermite_rule
 
 _Function = Callable[[Tensor], Tensor]
+ActivationLike = str | Activation | Callable[[Tensor], Tensor]
 
 
 @built_in
@@ -152,3 +153,14 @@ class Elementwise(Activation):
                 f"{self!r} is accurate only to about {float(error):.0e} at a pre-activation variance of about "
                 f"{float(variances[worst]):.0e}. {remedy}"
             )
+
+
+def as_activation(activation: ActivationLike) -> Activation:
+    if not callable(activation) or isinstance(activation, Activation | type):
+        return resolve("activation", activation, Activation, NAMED)
+    series = Elementwise(activation)
+    if (closed_form := closed_form_of(series)) is None:
+        return series
+    # A state_dict of format 1 may describe the function as a series, and has to load all the same.
+    object.__setattr__(closed_form.activation, "_in_place_of", repr(series))
+    return closed_form.activation

@@ -35,7 +35,7 @@ from ._table import Array
 
 # Each chunk of test rows computes the training rows' own terms again.
 _ROWS_IN_A_CHUNK = 2048
-# A label says less than a number does, so a lengthscale for each column needs more rows than in a regression.
+# In deciding whether the rows can support a lengthscale for each column, this many labels count as one numeric target.
 _LABELS_FOR_A_NUMBER = 5
 
 

@@ -75,9 +75,10 @@ class Encoding:
     def of(cls, columns: list[Column], *, by_position: bool) -> "Encoding":
         """:param by_position: Whether a kernel counts or picks columns, so that each has to stay one feature."""
         encoders = tuple(_single(column) if by_position else _encoder(column) for column in columns)
-        # Copies of a row change nothing.
+        # The scaling comes from the distinct rows, so that repeating a row does not change it.
         distinct = np.unique(_features(encoders, columns), axis=0)
-        # Around their mean the rows sum to zero. In a wide table each target would then follow exactly from the others.
+        # Centred on the mean, each row is minus the sum of the others. With more columns than rows, a kernel would then
+        # predict each left-out target exactly, so a wide table is centred on the median.
         scaling = Standardizer.of(distinct, by_median=is_wide(len(distinct), sum(map(bool, encoders))))
         # Scaled by its own deviation, a rare level would lie far from everything.
         is_indicator = [flag for each in encoders if each for flag in each.is_indicator] or [False]

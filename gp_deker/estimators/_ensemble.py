@@ -4,17 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
 
 from .._saved import saved_as
 from .._solvers.posterior import Spread
+from .._support.threads import GLOBAL_STATE_LOCK
 from ._kernels import relevances
 from ._member import Member, Noise
-from ._mixture import mix, stacking_weights
 from ._repeats import MergedRows, Repeats
 from ._table import Array
 from ._variance_scale import VarianceScale
 
-# A new row is unfamiliar to a GP if its variance there exceeds that at this share of the left-out rows.
+# A new row counts as far from the data if a GP's variance there exceeds this quantile of its left-out variances.
 _FAMILIAR = 0.98
 
 
@@ -56,7 +58,7 @@ class Ensemble:
         #: For each member, the largest variance of the function that the weights and the scale have been tried on.
         self._familiar = np.quantile((variances - noises).clip(0), _FAMILIAR, axis=1)
 
-        # A new row starts from the usual noise, so its factor has to be measured against that.
+        # Training rows have noises of their own, but a new row gets the usual one, so the scale is relative to that.
         usual = variances + noises * (1 / np.broadcast_to(loudness, len(rows.x))[scored] - 1)
         error = self.weights @ errors
         learned = max(member.hyperparameter_count for member in members)
@@ -71,7 +73,7 @@ class Ensemble:
         return self
 
     def loudness(self, x: Array, own: NDArray[np.intp]) -> Array | None:
-        """How many times as large as usual the noise seems to be at each row, unless it seems even.
+        """Each row's noise over the usual one, as the residuals show it. ``None`` if they show no difference.
 
         :param own: Where this ensemble's training rows are in ``x``.
         """
@@ -101,7 +103,7 @@ class Ensemble:
         return Noise(*(self.weights @ np.array([member.noise for member in self.members])))
 
     def _calibrated(self, prediction: Gaussian, factors: Array) -> Gaussian:
-        # Merging repeats averaged away part of their scatter. The residuals say nothing about that part, so it stays.
+        # The residuals are those of repeated rows' means. Scatter within repeats is not in them, so is not scaled.
         unseen = self._noise.scatter * np.mean(1 - 1 / self._rows.counts)
         noise = factors * prediction.noise + (1 - factors) * unseen
         return Gaussian(prediction.mean, _scaled(prediction.signal, np.sqrt(factors)), noise)
@@ -141,10 +143,30 @@ def _variances(spread: Array) -> Array:
 
 
 def _scaled(spread: Array | None, factors: Array) -> Array:
-    """That of the variables times these factors."""
+    """The variances or the covariance matrix after each variable is multiplied by its factor."""
     assert spread is not None
     return spread * (factors**2 if spread.ndim == 1 else np.outer(factors, factors))
 
 
 def _plus_diagonal(spread: Array, variances: Array) -> Array:
     return spread + (variances if spread.ndim == 1 else np.diag(variances))
+
+
+def mix(weights: Array, means: Array, spreads: Array) -> Array:
+    """The variances, or the covariance matrix, of a mixture whose components are along the first axis."""
+    offsets = means - weights @ means
+    between = weights @ offsets**2 if spreads.ndim == 2 else (offsets.T * weights) @ offsets
+    return np.tensordot(weights, spreads, 1) + between
+
+
+def stacking_weights(errors: Array, variances: Array) -> Array:
+    """The weights under which the mixture's mean and variance give the best log score, each kept off 0 by a prior."""
+
+    def loss(logits: Array) -> float:
+        weights = softmax(logits)
+        variance = mix(weights, errors, variances)
+        misfit = (np.log(variance) + (weights @ errors) ** 2 / variance).sum() / 2
+        return (misfit - log_softmax(logits).sum()) / errors.shape[1]
+
+    with GLOBAL_STATE_LOCK:
+        return softmax(minimize(loss, np.zeros(len(errors)), method="BFGS", jac="3-point", tol=1e-8).x)

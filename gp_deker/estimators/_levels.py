@@ -56,14 +56,14 @@ def spellings(names: Iterable[str]) -> dict[Hashable, list[str]]:
 
 
 def name_of(cell: Any) -> str:
-    """Spaces at the ends do not count, nor how spaces and accents are encoded, nor the 2.0 that a gap makes of 2."""
+    """Without spaces at the ends, and in one Unicode form. 2.0 is 2, since a gap makes a column of integers float."""
     if isinstance(cell, float | np.floating) and cell.is_integer():
         return str(int(cell))
     return unicodedata.normalize("NFC", str(cell).strip().replace("\N{NO-BREAK SPACE}", " "))
 
 
 def _sense(name: str) -> Hashable:
-    """What is left of a name, whichever type its column was given."""
+    """A key that is equal for all spellings of a level, whether its column was read as text or as numbers."""
     if name.casefold() in _SPELLINGS_OF_MISSING:
         return ""
     kind, value = read_text(name)

@@ -21,16 +21,10 @@ from ._repeats import Groups, MergedRows
 from ._routes import Route, set_matrix_free
 from ._standardizer import is_wide
 from ._table import Array
+from ._transform import Moments
 
 # A fit can end with its noise at rounding level, and a table should still get its predictions.
 JITTER_TRIES = 8
-
-
-class Latent(NamedTuple):
-    """A mean, with variances or a covariance matrix if one was asked for."""
-
-    mean: Array
-    spread: Array | None
 
 
 @saved_as("noise")
@@ -46,7 +40,7 @@ class Member:
     """A GP whose hyperparameters are fitted on some rows, and that is then conditioned on all."""
 
     model: TabularGP
-    #: That of a typical new row.
+    #: The noise of a typical new row.
     noise: Noise
     #: On the CPU.
     left_out: LeftOut
@@ -54,7 +48,7 @@ class Member:
     left_out_noise: Array
     hyperparameter_count: int
     _posterior: Posterior
-    # That of a measurement of weight 1.
+    # The noise of a measurement of weight 1, once it is fitted.
     _unit_noise: Noise | None = None
 
     def __init__(self, kernel: ScaleKernel, device: torch.device) -> None:
@@ -73,14 +67,14 @@ class Member:
         self._mean.requires_grad_(not is_wide(len(x), len(set(fitter.sources))))
         iterations = fitter.run(TabularGP(self._mean, self.kernel, x, y, likelihood), resumes=bool(self._unit_noise))
         tied = sum(len(ties) - int(ties.max()) - 1 for ties in tied_lengthscales(self.kernel, fitter.sources).values())
-        # With the mean and the noise.
+        # The mean and the noise are two more.
         self.hyperparameter_count = sum(each.numel() for each in self.kernel.parameters()) - tied + 2
         self._unit_noise = Noise((likelihood.noise - likelihood.scatter).item(), likelihood.scatter.item())
         return iterations
 
     @property
     def noise_correlation(self) -> float:
-        """Between repeats."""
+        """Between two measurements at the same inputs."""
         assert self._unit_noise is not None
         return self._unit_noise.shared / sum(self._unit_noise)
 
@@ -121,7 +115,7 @@ class Member:
         return kernel.inducing_points if isinstance(kernel, InducingPointKernel) else self.model.train_inputs[0]
 
     @torch.no_grad()
-    def predict(self, rows: Array, spread: Spread, t: float | None) -> Latent:
+    def predict(self, rows: Array, spread: Spread, t: float | None) -> Moments:
         x = torch.tensor(rows, device=self._device)
         if t is None:
             cross, prior = lazy_matrix(self.kernel, x, self.centers), lazy_matrix(self.kernel, x, x)
@@ -133,7 +127,7 @@ class Member:
             latent = self._flow(x, t)
             mean, lazy = latent.mean, latent.lazy_covariance_matrix
             result = lazy.diagonal() if spread == "variance" else lazy.to_dense() if spread else None
-        return Latent(mean.cpu().numpy(), None if result is None else result.cpu().numpy())
+        return Moments(mean.cpu().numpy(), None if result is None else result.cpu().numpy())
 
     def _row_noise(self, rows: MergedRows) -> Array:
         assert self._unit_noise is not None
@@ -144,7 +138,7 @@ class Member:
 
     @cached_property
     def _flow(self) -> GradientFlow:
-        # The training whose mean ends at this GP's posterior mean.
+        # Train the layers whose tangent kernel is this GP's kernel, so that training ends at this GP's mean.
         return GradientFlow(self.model, "all" if isinstance(unscaled(self.kernel).base, NTKernel) else "readout")
 
     def __getstate__(self) -> dict[str, Any]:

@@ -17,11 +17,11 @@ from torch import Tensor
 from .._saved import saved_as
 from ._repeats import NEAR, NOISE_FLOOR, MergedRows
 
-# Repeats count as independent until their evidence outweighs that of this many which are.
+# The prior that near rows have independent noise is as strong as the evidence of this many such rows.
 _PRIOR_REPEATS = 3
-# A scatter that is measured to be less than this starts as copies do.
+# Of standardised targets. If near rows scatter by less, the fit starts by taking them partly for copies.
 _USUAL_NOISE = 0.03
-# The scatter that is allowed for copies at a distance of NEAR. It falls with the square of the distance.
+# Added to the scatter of copies whose inputs are NEAR apart. It falls with the square of the distance.
 _BLUR = 0.2
 
 
@@ -84,7 +84,7 @@ class RepeatsLikelihood(GaussianLikelihood):
         relative, y = x.new_tensor(rows.loudness / rows.weights), x.new_tensor(rows.y)
         squares = torch.cdist(x, x).div_(NEAR).square_().clamp_max_(100).fill_diagonal_(100)
         nearest = squares.amin(-1)
-        # Copies whose inputs differ a little would say that the function is flat there, if they had no scatter at all.
+        # Equal targets at slightly different inputs would force the function to be flat there, unless they may scatter.
         self._blur = _BLUR * nearest[nearest < 4].median().nan_to_num().item()
         near = squares.div_(-2).exp_().fill_diagonal_(1)
         precision = near @ relative.reciprocal()
@@ -126,7 +126,7 @@ class RepeatsLikelihood(GaussianLikelihood):
 
 
 def _independence_of_any_size(likelihood: RepeatsLikelihood) -> Tensor:
-    """Once rows are known to be copies, the prior has no more to say."""
+    """The offset flattens the prior below 1%, so that it cannot keep the scatter of exact copies from reaching 0."""
     return likelihood.raw_independence + 0.01
 
 

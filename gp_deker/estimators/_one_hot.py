@@ -9,12 +9,11 @@ from scipy.special import log_softmax
 from torch import Tensor
 
 from .._saved import saved_as
-from .._support.threads import GLOBAL_STATE_LOCK
 from ._table import Array
 
 # The noises that are tried, beside a kernel's variance of 1. The least is raised to the matrix's rounding errors.
 _NOISES = np.logspace(-8, 1, 19)
-# Over the mean. A row with less, such as a blank image, is not scaled up to 1.
+# Rows are scaled to a prior variance of 1, except those below this share of the mean variance, such as a blank image.
 _LEAST_VARIANCE = 1e-6
 # Gaussian priors keep a calibration finite where no left-out row is wrong, or there are next to none.
 _START, _PRIOR_STDS = np.array([1.5, 0.0]), np.array([1.5, 0.5])
@@ -94,7 +93,7 @@ class OneHotRegression:
 
 
 def _normalized(covariance: Tensor, left_std: Tensor, right_std: Tensor) -> Tensor:
-    """A label has one size, however large its row is. The added constant learns how frequent each class is."""
+    """A correlation, since one-hot targets do not grow with their rows. The added 1 learns the class frequencies."""
     return covariance / left_std / right_std + 1
 
 
@@ -119,6 +118,5 @@ def _calibrated(noise: float, scores: Scores, labels: np.ndarray) -> _Candidate:
         gradient = np.array([slopes.sum(), slopes @ np.log(calibration.ratio(scores))[:, 0]])
         return offset @ offset / 2 - log_probabilities[is_label].sum(), offset / _PRIOR_STDS + gradient
 
-    with GLOBAL_STATE_LOCK:
-        best = minimize(loss_and_gradient, _START, jac=True, method="L-BFGS-B", bounds=[(-10, 10), (0, 1)])
+    best = minimize(loss_and_gradient, _START, jac=True, method="L-BFGS-B", bounds=[(-10, 10), (0, 1)])
     return _Candidate(best.fun, noise, Calibration(best.x[0], best.x[1], typical))

@@ -35,7 +35,7 @@ from ._transform_choice import TransformName, choose_transform
 
 # Enough rows to tell one power of the target from the next.
 _ROWS_FOR_A_TRANSFORM = 500
-# A positive target that needs no transform follows its trend down to this fraction of its least value.
+# Predictions of an untransformed positive target bend away from 0 below this fraction of its least value.
 _BEND = 0.1
 
 

@@ -25,7 +25,7 @@ NEAR = 0.03
 # The distance over which a new row counts as one more repeat of a training row.
 _SAME = 1e-4
 _MAX_NEIGHBORS = 64
-# Repeats have half the say on the noise at their own place when there are this many beyond the first.
+# With this many repeats beyond the first, their own scatter and the fitted noise count equally at their inputs.
 _HALF_TRUSTED = 4
 # Repeats whose variance is less than this share of the noise are copies, and say nothing of a new measurement.
 _COPIES = 0.0025
@@ -67,14 +67,14 @@ class MergedRows:
 
     @classmethod
     def of(cls, measured: Measurements) -> "MergedRows":
-        # Targets with known noises of their own have no common scatter.
+        # Rows whose noise the user gave are merged only if their targets are equal too, since each has its own noise.
         first, labels = _equal_rows(
             np.column_stack([measured.x, measured.y if measured.known.any() else measured.known])
         )
         weights, distinct = _sums(labels, measured.weights), np.bincount(labels)
         means = _sums(labels, measured.weights * measured.y) / weights
         deviations = _sums(labels, measured.weights * (measured.y - means[labels]) ** 2) / weights
-        # Where the targets differ, equal ones among them are chance, as with counts.
+        # If a row's targets differ, equal ones among them are separate measurements that agree, as whole numbers do.
         counts = np.where(distinct > 1, np.maximum(weights, distinct), 1.0)
         squares, freedom = deviations * counts, counts - 1
         own, pooled = squares / freedom.clip(1) + NOISE_FLOOR, squares.sum() / max(freedom.sum(), 1) + NOISE_FLOOR
@@ -105,7 +105,7 @@ class Groups(NamedTuple):
     members: torch.Tensor
     #: Whether a row stands for its group, so that copies are scored once.
     is_first: NDArray[np.bool_]
-    #: Of a typical group, and of one measurement in it.
+    #: The weight of a typical group, and that of one measurement in it.
     weight: float
     measurement_weight: float
 

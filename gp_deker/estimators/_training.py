@@ -46,7 +46,7 @@ def train(
 
     is_final = len(rows.x) <= min(len(subset), _FIRST_ROWS)
     ensemble = fitted(subset[:_FIRST_ROWS], rows.select(np.sort(subset)), route if is_final else "exact", 1.0)
-    # The first residuals show where the noise is loud, unless the user has said so. Those rows then count for less.
+    # Unless the user gave the noise, the first fit's residuals show which rows have more. They then count for less.
     loudness = None if rows.known.any() else ensemble.loudness(rows.x, np.sort(subset))
     if loudness is not None or not is_final:
         ensemble = fitted(subset, rows, route, 1.0 if loudness is None else loudness)

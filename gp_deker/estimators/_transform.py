@@ -27,8 +27,10 @@ def bent_above_zero(values: Array, bend: float) -> Array:
 
 
 class Moments(NamedTuple):
+    """A mean, with variances or a covariance matrix if one was asked for."""
+
     mean: Array
-    spread: Array
+    spread: Array | None
 
 
 @saved_as("power transform")

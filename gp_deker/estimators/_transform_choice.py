@@ -77,7 +77,7 @@ def _plain(y: Array) -> PowerTransform:
         return PowerTransform(1.0, 0.0, float(np.median(y)), low, high, "positive")
     if low < 0:
         return PowerTransform(1.0, high - 2 * low, high - low, low, high, "none")
-    # With a smaller shift, the likelihood would reward a spike at the zeros. For counts this is usually 1.
+    # Zeros need a shift before the power. With a tiny one, the steep slope at 0 would win the comparison by itself.
     return PowerTransform(1.0, float(np.quantile(y[y > 0], 0.1)), float(np.median(y[y > 0])), low, high, "zero")
 
 

@@ -12,8 +12,8 @@ from .._support.threads import GLOBAL_STATE_LOCK
 from ._table import Array
 
 _NEIGHBORS = 30
-# How much of a factor may come from the neighbours. The rest is kept back for an outlier in a quiet region: it leaves
-# no trace in the training rows, and would cost more than all the sharpness there has gained.
+# The shares of a row's factor that may come from its neighbours. The rest comes from all rows, since an outlier can
+# appear where the neighbours had none, and would then cost more log score than the narrow intervals there have gained.
 _LOCAL_WEIGHTS = (0.0, 1 / 3, 2 / 3)
 # For the same reason, the least weight is taken that comes within this many nats a row of the best.
 _SLIGHT_GAIN = 0.01

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .._numerics.jacobians import Linearization, Snapshot
+from .._numerics.jacobians import Linearization, ModuleSnapshot
 from .._support.checks import Train, check_choice, check_finite, check_module
 from .._support.module_copies import is_trainable, tensors_of
 from ._inputs import check_rows
@@ -47,4 +47,4 @@ def readout_names(network: nn.Module, x: Tensor) -> list[str]:
 
 
 def linearize(network: nn.Module, names: list[str]) -> Linearization:
-    return Linearization(*Snapshot.of(network), dict.fromkeys(names, 1.0))
+    return Linearization(*ModuleSnapshot.of(network), dict.fromkeys(names, 1.0))

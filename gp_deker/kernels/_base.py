@@ -12,9 +12,9 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from .._engine import dense
+from .._engine.derivatives import batch_shape_of
 from .._engine.matrix_free import MatrixFreeOperator, OperatorPlan
 from .._engine.policy import Evaluation, choose_runner, is_too_large_to_store
-from .._engine.recomputed import batch_shape_of
 from .._numerics.sphere import Sphere
 from .._numerics.stages import EAGER
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point

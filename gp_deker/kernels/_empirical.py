@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from linear_operator.utils.errors import NanError
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from .._numerics.jacobians import Linearization, Snapshot
+from .._numerics.jacobians import Linearization, ModuleSnapshot
 from .._saved import Saved
 from .._support.autograd import outside_inference_mode
 from .._support.checks import check_module, check_shape
@@ -50,6 +49,7 @@ class EmpiricalNTKernel(Saved, Kernel):
         gram = EmpiricalNTKernel(net)(x_train).to_dense()
     """
 
+    prediction_strategy = ExactPredictionStrategy
     _kept: _Kept | None = None
     _CACHES = ("_kept",)
 
@@ -65,7 +65,7 @@ class EmpiricalNTKernel(Saved, Kernel):
         if not self._trained:
             raise ValueError("No parameter of the module requires a gradient. Call module.requires_grad_() first.")
         self.input_shape = None if input_shape is None else check_shape("input_shape", input_shape)
-        skeleton, tensors = Snapshot.of(module)
+        skeleton, tensors = ModuleSnapshot.of(module)
         # In a tuple the skeleton is no submodule, and as buffers the weights are nothing that a fit would move.
         self._skeleton = (skeleton,)
         self._buffer_names = {name: f"module/{name.replace('.', '/')}" for name in tensors}
@@ -92,11 +92,6 @@ class EmpiricalNTKernel(Saved, Kernel):
             # Under an acquisition function, every candidate meets the same training rows.
             return self.forward(one.flatten(0, 1), two[0]).view(*batch_shape, x1.size(-2), x2.size(-2))
         return torch.stack(list(map(self.forward, one, two))).unflatten(0, batch_shape)
-
-    def prediction_strategy(
-        self, train_inputs: Any, train_prior_dist: MultivariateNormal, train_labels: Tensor, likelihood: Any
-    ) -> ExactPredictionStrategy:
-        return ExactPredictionStrategy(train_inputs, train_prior_dist, train_labels, likelihood)
 
     def expand_batch(self, *sizes: Any) -> Self:
         # It serves any batch as it is. GPyTorch would give the weights a batch dimension.

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal
@@ -28,18 +28,18 @@ from .._support.checks import (
     check_shape,
 )
 from ..activations import Activation
-from ..activations._named import ActivationLike, as_activation
+from ..activations._elementwise import ActivationLike, as_activation
 from ._base import SOLVABLE_MARGIN, RecursiveKernel, UnsolvableError
 from ._hyperparameter import Hyperparameter, Value
 from ._layer_variances import BiasVariances, LayerValues, starting_variances
-from ._parameters import in_words, keywords_of
+from ._parameters import in_words
 from ._starting_values import critical_weight_variance, default_bias_variance
 
 Parameterization = Literal["standard", "ntk"]
 
 
 class NetworkKernel(RecursiveKernel):
-    """It is a :class:`~gp_deker.kernels._training.TrainableKernel`."""
+    """It has a prior and a tangent kernel for :class:`~gp_deker.GradientFlow`."""
 
     weight_variance = Hyperparameter()
     bias_variance = BiasVariances(removable=True)
@@ -232,8 +232,9 @@ class NetworkKernel(RecursiveKernel):
     def _activations(self) -> list[Activation]:
         return [self._activation] if self._module is None else self._module.activations
 
-    def _keywords(self) -> list[str]:
-        return keywords_of(type(self) if self._module is None else self.from_module)
+    @property
+    def _constructor(self) -> Callable[..., Any]:
+        return type(self) if self._module is None else self.from_module
 
     def _settings(self) -> dict[str, str]:
         if self._module is not None:

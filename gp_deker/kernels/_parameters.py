@@ -95,14 +95,18 @@ class ParameterizedKernel(Saved, Kernel):
         kinds = {f"{name}_{key}": kind for name in names for key, kind in (("prior", Prior), ("constraint", Interval))}
         for keyword, option in options.items():
             if keyword not in kinds:
-                known = list_choices(keyword, [*self._keywords(), *kinds])
+                parameters = inspect.signature(self._constructor).parameters.values()
+                known = list_choices(
+                    keyword, [*(each.name for each in parameters if each.kind != each.VAR_KEYWORD), *kinds]
+                )
                 raise TypeError(f"{type(self).__name__} got the unknown keyword {keyword}={option!r}. {known}.")
             if option is not None and not isinstance(option, kinds[keyword]):
                 module = "priors" if kinds[keyword] is Prior else "constraints"
                 raise TypeError(f"{keyword} must be an object from gpytorch.{module}; got {keyword}={option!r}.")
 
-    def _keywords(self) -> list[str]:
-        return keywords_of(type(self))
+    @property
+    def _constructor(self) -> Callable[..., Any]:
+        return type(self)
 
     def _structure(self) -> dict[str, str]:
         """The constructor arguments that saved hyperparameters are meaningless without."""
@@ -199,10 +203,6 @@ class ParameterizedKernel(Saved, Kernel):
                     f"the same kernel or, to reuse the values anyway, delete {key!r} and load with strict=False."
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-def keywords_of(function: Callable[..., Any]) -> list[str]:
-    return [each.name for each in inspect.signature(function).parameters.values() if each.kind is not each.VAR_KEYWORD]
 
 
 def in_words(settings: Mapping[str, str]) -> str:

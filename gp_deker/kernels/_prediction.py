@@ -14,7 +14,7 @@ from torch import Tensor
 from .._engine.matrix_free import is_matrix_free
 from .._saved import saved_as
 from .._solvers.conjugate_gradients import is_iterative
-from .._solvers.lazy_covariance import LazyCovariance, Moments
+from .._solvers.lazy_covariance import LazyCovariance, LazyMoments
 from .._solvers.posterior import CholeskyPosterior, IterativePosterior, Posterior, Spread, chunks
 from .._support.checks import rounding_remedy
 from .._support.lazy_kernels import diagonal, evaluate
@@ -74,7 +74,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             return test_mean + mean, DenseLinearOperator(covariance)
         mean = test_mean + predict(None).mean
         return mean, LazyCovariance(
-            mean, Moments(lambda: predict("variance").spread, lambda: predict("covariance").spread)
+            mean, LazyMoments(lambda: predict("variance").spread, lambda: predict("covariance").spread)
         )
 
     @property

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from gp_deker import NNGPKernel, NTKernel, data_maps, families
 from gp_deker.activations import GELU, Elementwise, GaussianPair, LeakyReLU
-from gp_deker.activations._named import as_activation
+from gp_deker.activations._elementwise import as_activation
 
 from ..support import ACTIVATIONS, assert_matches, dense
 

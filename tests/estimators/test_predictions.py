@@ -11,7 +11,7 @@ from scipy.stats import norm
 
 from gp_deker import NNGPKernel
 from gp_deker.estimators import InfiniteWidthRegressor, _routes
-from gp_deker.estimators._mixture import stacking_weights
+from gp_deker.estimators._ensemble import stacking_weights
 from gp_deker.metrics import coverage, log_likelihood
 
 from ..support import GP, OLDER_GPYTORCH, dense

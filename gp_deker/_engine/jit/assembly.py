@@ -96,7 +96,7 @@ def _record(function: Function, run: Recorder, rows: list[Tensor], columns: list
         run.instructions.append(run.routine(routines.list_entries, first_slot(deferred), _DEFERRED))
         if torch.is_grad_enabled():
             results = tuple(run.inline(_unless, deferred, each) for each in results)
-    # A copy has a number for each column, which a row's own input lacks.
+    # A result needs a number for each column. One that is just the row's input has a single one, so it is copied.
     results = tuple(run.inline(torch.clone, each) if run.is_of_row(each) else each for each in results)
     return [slot for each in results for slot in each.flatten().tolist()]
 

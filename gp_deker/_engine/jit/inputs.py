@@ -16,7 +16,7 @@ from ..._numerics.stages import EAGER
 from ..._recursions.higher_order import plain_entries
 from ..._support.autograd import has_memory, pull_back, sum_of
 from ..._support.memory import allocate_on_cpu
-from ..recomputed import Calculation, batch_shape_of, compute
+from ..derivatives import Calculation, batch_shape_of, compute
 from .loops import InputProgram, InputWidths, LoopRunner, Loops
 from .program import Program
 from .tiling import GeneratedTiling, loop_budget
@@ -68,7 +68,7 @@ def from_inputs(
     tiling = GeneratedTiling(
         loops.recursion, run, built.packing, (batch, rows, columns), len(sides) == 1, loop_budget()
     )
-    matrix, has_solve = _Matrix(first_loop, tiling), loops.recursion.equilibrium is not None
+    matrix, has_solve = _RowsAndEntries(first_loop, tiling), loops.recursion.equilibrium is not None
     return compute(Calculation(matrix, batch_shape, tiling.shape, shape, has_solve, plain), [values, *sides])
 
 
@@ -101,7 +101,7 @@ class _InputLoop(NamedTuple):
 
 
 @dataclass
-class _Matrix:
+class _RowsAndEntries:
     """Its terms are the hyperparameters and one or two sets of inputs. It keeps their rows for the backward pass."""
 
     rows: _InputLoop

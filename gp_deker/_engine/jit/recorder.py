@@ -101,13 +101,13 @@ class Recorder(Runner):
     def finish(self, steps: Sequence[Step], state: Any) -> Tensor:
         values = super().finish(fuse(steps), state)
         if torch.is_grad_enabled():
-            # The last pullback computes what it needs by itself, and nothing else needs the values.
+            # A pullback repeats its own forward pass, and nothing reads the final values, so the last step can go.
             self.instructions.pop()
         return values
 
     def repeat(self, stage: Stage, state: Any, left: Any, right: Any, limit: int) -> Repeated:
         """An entry that is still moving at the limit is deferred, so the number of times is not needed."""
-        # The first time gives the state slots of its own, which later times overwrite.
+        # The first step copies the state into new slots. The second is changed to write those again, and is the loop.
         state = self(stage, state, left, right)
         again = self(stage, state, left, right)
         overwritten = {first_slot(new): first_slot(old) for new, old in zip(*map(flatten, (again, state)), strict=True)}

@@ -150,7 +150,7 @@ def move_to_columns(code: Routine, array: Value, first_k: Value, first: Value, w
 
 
 def move_to_row(code: Routine, array: Value, first_k: Value, first: Value, width: Value) -> None:
-    """The same for single numbers."""
+    """Add the slots' single numbers to the array, and clear them."""
     item = code.array(array)
     for k in code.range(width):
         item(0, first_k + k)[0] += code.scalars[first + k]
@@ -212,7 +212,7 @@ def list_entries(code: Routine, chosen: Value, array: Value) -> None:
 
 
 def _fetch_ahead(code: Routine, array: Value, k: Value) -> None:
-    """A strip's rows lie far apart, so the processor would not foresee them. Either order of storage is covered."""
+    """A strip's rows lie far apart, so the processor would not foresee them. It works for a transposed array too."""
     item = code.array(array, rows_ahead=_NUMBERS_IN_A_LINE)
     for j in code.range(code.count, start=code.row % _NUMBERS_IN_A_LINE, step=_NUMBERS_IN_A_LINE):
         item(j, k).prefetch()
@@ -261,7 +261,7 @@ def driver_address(slots: Slots) -> int:
 
 
 def _tasks_of(code: Code, job: dict[str, Value], worker: Value) -> Iterator[Value]:
-    """Neighbouring strips, which lie together in memory. A triangle's get shorter, so they are dealt to and fro."""
+    """A worker takes neighbouring tasks. In a triangle they get ever shorter, so there they are dealt to and fro."""
     workers = job["workers"]
     turns = (job["last_task"] - job["first_task"] + workers - 1) // workers
     for turn in code.range(turns):

@@ -26,7 +26,7 @@ def loop_budget() -> int:
 
 @dataclass(frozen=True)
 class GeneratedTiling(Tiling):
-    """The loops need no tiles. But where they leave a whole matrix to their caller, each tile gets a try by itself."""
+    """The loops take the whole matrix at once. If they defer too many entries, they are tried on each tile alone."""
 
     run: LoopRunner
 
@@ -69,7 +69,7 @@ class GeneratedTiling(Tiling):
         program = self.run.loops.for_product(self.packing, vectors.size(-1), symmetric=self.symmetric)
         count = len(self.packing.widths)
         inputs = [*terms[:count], vectors[:, :rows], *([] if self.symmetric else [*terms[count:], vectors])]
-        # In a symmetric matrix the gradient has two equal halves.
+        # A symmetric matrix has the vectors on both sides, so their gradient is twice the product.
         weight = vectors.new_tensor(0.5 if self.symmetric else 1.0).expand(batch, rows, columns, 1)
         if isinstance(program, Exception) or (outcome := program.run(inputs, weight)) is None:
             return super().product(terms, vectors)

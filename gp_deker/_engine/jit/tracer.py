@@ -37,7 +37,7 @@ class Tracer:
         self._shadows: dict[int, tuple[Tensor, Tensor]] = {}
 
     def input(self, values: Sequence[Value], shape: Sequence[int]) -> Tensor:
-        # A number that leaves torch unseen, as through NumPy, then comes back as NaN and is refused.
+        # The tensor holds NaN. A value that a formula takes out of torch, as to NumPy, returns as NaN and is refused.
         return self._trace(torch.full(shape, math.nan, dtype=self._code.dtype), self._number(values, shape))
 
     def values_of(self, tensor: Tensor) -> list[Value]:

@@ -32,7 +32,7 @@ class Content:
 
 
 @dataclass(frozen=True)
-class Value:
+class Symbol:
     """Stands in for a tensor that depends on the inputs.
 
     :param numbers: In the shape of the tensor, which of the node's units each element is.
@@ -56,8 +56,8 @@ class Builder:
         self._facts: list[_Facts] = []
         self._applied: dict[tuple[int, Expression], int] = {}
 
-    def value(self, node: int | None, numbers: Tensor) -> Value:
-        return Value(Content(node, VARIABLE, self.scope), numbers)
+    def value(self, node: int | None, numbers: Tensor) -> Symbol:
+        return Symbol(Content(node, VARIABLE, self.scope), numbers)
 
     def units(self, node: int) -> Units:
         return self._facts[node].units
@@ -87,7 +87,7 @@ class Builder:
             )
         return self.add(Sum(), (one, two))
 
-    def add_inputs(self, value: Value, numbers: Tensor) -> Value:
+    def add_inputs(self, value: Symbol, numbers: Tensor) -> Symbol:
         """The inputs as a node. Their numbers are ``rows x height x width x channels``, as the result's are."""
         features = torch.Size(self._input_shape).numel()
         if len(numbers) != ROWS or (numbers[0] >= features).any() or (numbers[0] == PADDING).any():
@@ -97,9 +97,9 @@ class Builder:
             (),
             Units(*numbers.shape[1:]),
         )
-        return Value(Content(node, value.content.expression, value.content.scope), self.units(node).numbers())
+        return Symbol(Content(node, value.content.expression, value.content.scope), self.units(node).numbers())
 
-    def node_of(self, value: Value) -> int:
+    def node_of(self, value: Symbol) -> int:
         """The node that holds the value's elementwise function."""
         node, expression = value.content.node, value.content.expression
         assert node is not None

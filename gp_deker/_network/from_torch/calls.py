@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
 from ..pointwise import Normalize
-from .builder import Content, Value
+from .builder import Content, Symbol
 from .expression import Expression, call, name_of
 from .places import PADDING
 from .refusals import NoLimitError, refuse_known
 from .rules import Rules
 
 #: The rule for each of torch's layers, by the name of its function. Elementwise functions need none.
-RULES: dict[str, Callable[..., Value]] = {
+RULES: dict[str, Callable[..., Symbol]] = {
     "linear": Rules.linear,
     "conv1d": Rules.convolution,
     "conv2d": Rules.convolution,
@@ -113,9 +113,9 @@ class Call(NamedTuple):
         is_move = self.name in ("to", "cpu", "cuda") and not any(isinstance(t, torch.dtype) for t in self._targets)
         return self.subject if is_move else self.subject.double()
 
-    def meaning(self, rules: Rules) -> Value:
+    def meaning(self, rules: Rules) -> Symbol:
         """For a call with values in place of its tensors."""
-        values, name = self.operands(Value), self.name
+        values, name = self.operands(Symbol), self.name
         first = values[0]
         if name == "detach" or (name == "getattr" and self.args[1] == "data"):
             raise NoLimitError("stops the gradient, which the tangent kernel cannot follow. Freeze parameters instead.")
@@ -135,16 +135,16 @@ class Call(NamedTuple):
             refuse_known(name)
             raise
 
-    def _rearranged(self, value: Value, name: str) -> Value:
-        on_numbers = self.replaced(Value, lambda each: each.numbers)
+    def _rearranged(self, value: Symbol, name: str) -> Symbol:
+        on_numbers = self.replaced(Symbol, lambda each: each.numbers)
         result = _padded(*on_numbers.args, **on_numbers.kwargs) if name == "pad" else on_numbers.run()
         is_view = result.untyped_storage().data_ptr() == value.numbers.untyped_storage().data_ptr()
-        return Value(value.content if is_view else Content(**vars(value.content)), result)
+        return Symbol(value.content if is_view else Content(**vars(value.content)), result)
 
-    def _arithmetic(self, rules: Rules, name: str, values: list[Value]) -> Value:
+    def _arithmetic(self, rules: Rules, name: str, values: list[Symbol]) -> Symbol:
         first = values[0]
         if all(each.content.node == first.content.node and torch.equal(each.numbers, first.numbers) for each in values):
-            _, args, kwargs, _ = self.replaced(Value, lambda each: each.content.expression)
+            _, args, kwargs, _ = self.replaced(Symbol, lambda each: each.content.expression)
             constant = partial(_as_constant, name)
             expression = Expression(
                 self.function, tuple(map(constant, args)), tuple((key, constant(each)) for key, each in kwargs.items())
@@ -179,7 +179,7 @@ def _as_constant(name: str, argument: Any) -> Any:
     return argument.item()
 
 
-def overwrite(target: Value, result: Value) -> bool:
+def overwrite(target: Symbol, result: Symbol) -> bool:
     """What a call has done in place, all views of the tensor see. That cannot be told of a part of a tensor."""
     numbers = target.numbers
     is_whole = numbers.nbytes == numbers.untyped_storage().nbytes() and torch.equal(numbers, result.numbers)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._saved import saved_as
 from ...activations import Activation
-from ...activations._named import as_activation
+from ...activations._elementwise import as_activation
 
 
 @saved_as("expression")

@@ -15,7 +15,7 @@ ROWS = 2
 PADDING = -1
 
 
-class Coordinates(NamedTuple):
+class UnitIndices(NamedTuple):
     """Of some units, each in the shape of their numbers."""
 
     row: Tensor
@@ -34,11 +34,11 @@ class Units(NamedTuple):
     def numbers(self) -> Tensor:
         return torch.arange(ROWS * math.prod(self), device="cpu").view(ROWS, *self)
 
-    def coordinates(self, numbers: Tensor) -> Coordinates:
+    def coordinates(self, numbers: Tensor) -> UnitIndices:
         check_unpadded(numbers)
         positions = numbers // self.channels
         lines = positions // self.width
-        return Coordinates(lines // self.height, lines % self.height, positions % self.width, numbers % self.channels)
+        return UnitIndices(lines // self.height, lines % self.height, positions % self.width, numbers % self.channels)
 
 
 class Picture(NamedTuple):
@@ -83,7 +83,7 @@ class Reduction(NamedTuple):
     positions: tuple[Tensor, ...]
     summed: tuple[bool, ...]
     #: Of the terms of each sum.
-    terms: Coordinates
+    terms: UnitIndices
 
     @classmethod
     def of(cls, numbers: Tensor, units: Units) -> "Reduction":

@@ -47,7 +47,7 @@ class NeutralCalls(TorchFunctionMode):
         return call.run_neutrally() if isinstance(call.subject, Tensor) else call.run()
 
 
-class _Layer(NamedTuple):
+class _NotedLayer(NamedTuple):
     scope: Scope
     output: Tensor
     replacement: Tensor
@@ -61,7 +61,7 @@ class Probe:
         self._parameters: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
         self._addresses: set[int] = set()
-        self._layers: dict[int, _Layer] = {}
+        self._layers: dict[int, _NotedLayer] = {}
 
     def new_module(self) -> nn.Module:
         """A copy in float64 on the CPU. All such copies share their parameters."""
@@ -85,7 +85,7 @@ class Probe:
         if len(numbers) == ROWS and numbers[0].max() < numbers[1].min():
             # With opposite rows, no ReLU is off for both.
             draw = 2 * self._random(*output.shape[1:])
-            layer = self._layers[id(weight)] = _Layer(scope, output.detach().clone(), torch.stack([draw, -draw]))
+            layer = self._layers[id(weight)] = _NotedLayer(scope, output.detach().clone(), torch.stack([draw, -draw]))
             output.data.copy_(layer.replacement)
 
     def compare(self, read: Tensor, readout: Iterable[Tensor | None]) -> dict[Train, str]:
@@ -145,7 +145,7 @@ class Probe:
 
 
 class _RealRun(TorchFunctionMode):
-    def __init__(self, layers: dict[int, _Layer]) -> None:
+    def __init__(self, layers: dict[int, _NotedLayer]) -> None:
         super().__init__()
         self._layers = layers
         self.differences: list[Scope] = []

@@ -10,13 +10,12 @@ from ..._support.checks import Train
 from ..._support.private_names import forget_backward_hooks
 from ...activations import Activation
 from ..description import Description
-from .builder import Content, Value
+from .builder import Content, Symbol
 from .calls import Call, overwrite
 from .draws import check_own_memory
-from .limits import check_layer_count, check_positions
 from .places import ROWS
 from .probe import NeutralCalls, Probe
-from .refusals import CHANGES_A_PART, NoLimitError, Scope, check_layer
+from .refusals import CHANGES_A_PART, NoLimitError, Scope, check_layer, check_layer_count, check_positions
 from .rules import Parameters, Rules
 from .stand_in import StandIn
 
@@ -124,7 +123,7 @@ class _Reader:
             return StandIn(self._read, meaning, tensor)
         return self._result(call, operands[0], meaning, tensor)
 
-    def _meaning_of(self, call: Call, operands: list[StandIn]) -> Value | ValueError:
+    def _meaning_of(self, call: Call, operands: list[StandIn]) -> Symbol | ValueError:
         for each in operands:
             if isinstance(each.meaning, ValueError):
                 return each.meaning
@@ -137,8 +136,8 @@ class _Reader:
         except (RuntimeError, IndexError, TypeError, AssertionError) as error:
             return self._misfit(error)
 
-    def _result(self, call: Call, first: StandIn, meaning: Value, tensor: Tensor) -> StandIn:
-        assert isinstance(first.meaning, Value)
+    def _result(self, call: Call, first: StandIn, meaning: Symbol, tensor: Tensor) -> StandIn:
+        assert isinstance(first.meaning, Symbol)
         if call.is_in_place and not call.is_neutral and meaning.content is not first.meaning.content:
             if overwrite(first.meaning, meaning):
                 if call.is_augmented:
@@ -152,7 +151,7 @@ class _Reader:
         # The value and the tensor must agree on whether they are views, or a later change in place would part them.
         is_view = tensor.untyped_storage().data_ptr() == first.tensor.untyped_storage().data_ptr()
         if not (is_view and meaning.content is first.meaning.content):
-            meaning = Value(Content(**vars(meaning.content)), meaning.numbers)
+            meaning = Symbol(Content(**vars(meaning.content)), meaning.numbers)
             tensor = tensor.clone() if is_view else tensor
         return StandIn(self._read, meaning, tensor)
 

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from ..axis import Maps, identity_maps
 from ..operation import OverChannels
 from ..weights import Weights
-from .builder import Builder, Value
+from .builder import Builder, Symbol
 from .expression import Expression
-from .limits import check_pool
 from .places import PADDING, Picture, Reduction, Units, check_unpadded, varies_in_sum
-from .refusals import NoLimitError
+from .refusals import NoLimitError, check_pool
 from .windows import Sizes, convolution_maps, pooling_maps
 
 
@@ -29,7 +28,7 @@ class Rules(Builder):
         self.parameters: dict[int, Parameters] = {}
         self._used: set[int] = set()
 
-    def linear(self, input: Value, weight: Any, bias: Any = None) -> Value:
+    def linear(self, input: Symbol, weight: Any, bias: Any = None) -> Symbol:
         parameters, shape = self._unshared(weight, bias), input.numbers.shape
         _check_shape(input, shape[-1] == weight.size(-1), f"{weight.size(-1)} features")
         if input.content.node is None:
@@ -48,14 +47,14 @@ class Rules(Builder):
 
     def convolution(
         self,
-        input: Value,
+        input: Symbol,
         weight: Any,
         bias: Any = None,
         stride: Sizes = 1,
         padding: Sizes | str = 0,
         dilation: Sizes = 1,
         groups: int = 1,
-    ) -> Value:
+    ) -> Symbol:
         parameters, shape = self._unshared(weight, bias), input.numbers.shape
         if groups != 1:
             raise NoLimitError(f"has groups={groups}. Use groups=1.")
@@ -67,8 +66,8 @@ class Rules(Builder):
         return self._laid_out(result, picture, len(shape))
 
     def pooling(
-        self, input: Value, *args: Any, function: Callable[..., Tensor], dimensions: int, **kwargs: Any
-    ) -> Value:
+        self, input: Symbol, *args: Any, function: Callable[..., Tensor], dimensions: int, **kwargs: Any
+    ) -> Symbol:
         def pool(x: Tensor) -> Tensor:
             return function(x, *args, **kwargs)
 
@@ -78,8 +77,8 @@ class Rules(Builder):
         return self._pooled(input, pooling_maps(pool, shape[2:]))
 
     def average(
-        self, input: Value, dim: Sizes | None = None, keepdim: bool = False, *, power: float, **aliases: Any
-    ) -> Value:
+        self, input: Symbol, dim: Sizes | None = None, keepdim: bool = False, *, power: float, **aliases: Any
+    ) -> Symbol:
         """:param power: 1 for a mean and 0 for a sum."""
         dim, keepdim = aliases.get("axis", dim), aliases.get("keepdims", keepdim)
         rank = input.numbers.dim()
@@ -98,7 +97,7 @@ class Rules(Builder):
             numbers = numbers.unsqueeze(each)
         return self.value(result, numbers)
 
-    def over_channels(self, input: Value, *args: Any, read: Callable[..., OverChannels], **kwargs: Any) -> Value:
+    def over_channels(self, input: Symbol, *args: Any, read: Callable[..., OverChannels], **kwargs: Any) -> Symbol:
         """:param read: Takes the call's other arguments."""
         self._check_gaussian(input.content.node, input.content.expression.slope() is not None)
         node, (operation, dims, refusal) = self.node_of(input), read(*args, **kwargs)
@@ -109,7 +108,7 @@ class Rules(Builder):
             raise NoLimitError(refusal)
         return self.value(self.add(operation, (node,)), input.numbers.clone())
 
-    def sum(self, one: Value, two: Value) -> Value:
+    def sum(self, one: Symbol, two: Symbol) -> Symbol:
         if self.is_inputs(one.content.node) or self.is_inputs(two.content.node):
             raise NoLimitError(
                 "adds the inputs, whose width is fixed, to a branch. Start with a Linear or a convolution."
@@ -125,7 +124,7 @@ class Rules(Builder):
             raise NoLimitError("adds branches whose positions or channels do not line up. Lay both out alike.")
         return self.value(self.add_sum(self.node_of(one), self.node_of(two)), one.numbers.clone())
 
-    def elementwise(self, input: Value, expression: Expression) -> Value:
+    def elementwise(self, input: Symbol, expression: Expression) -> Symbol:
         """``expression`` goes on from the input's own, or from those of other values of the same units."""
         if expression.slope() is None:
             # Other calls may be parts of one activation, as in h * tanh(softplus(h)).
@@ -138,7 +137,7 @@ class Rules(Builder):
         result.content.expression = expression
         return result
 
-    def output(self, value: Value) -> int:
+    def output(self, value: Symbol) -> int:
         if self.is_inputs(value.content.node) or not self.is_gaussian(node := self.node_of(value)):
             self.scope = value.content.scope
             raise NoLimitError("gives an output that is not Gaussian. End the module with a Linear.")
@@ -180,7 +179,7 @@ class Rules(Builder):
         self.parameters[result] = parameters
         return result
 
-    def _picture(self, value: Value) -> tuple[int, Picture]:
+    def _picture(self, value: Symbol) -> tuple[int, Picture]:
         numbers = _as_image(value.numbers)
         if value.content.node is None:
             is_real = numbers != PADDING
@@ -193,17 +192,17 @@ class Rules(Builder):
             self.check_all_channels(node, numbers[numbers != PADDING] % self.units(node).channels)
         return node, picture
 
-    def _pooled(self, value: Value, maps: Maps) -> Value:
+    def _pooled(self, value: Symbol, maps: Maps) -> Symbol:
         node, picture = self._picture(value)
         result = self.add_pool(node, picture.read_by(maps, self.units(node)))
         pooled = self._laid_out(result, picture, value.numbers.dim())
-        return Value(pooled.content, pooled.numbers[:, : value.numbers.size(1)].contiguous())
+        return Symbol(pooled.content, pooled.numbers[:, : value.numbers.size(1)].contiguous())
 
-    def _laid_out(self, node: int, picture: Picture, rank: int) -> Value:
+    def _laid_out(self, node: int, picture: Picture, rank: int) -> Symbol:
         numbers = picture.numbers_of(self.units(node))
         return self.value(node, numbers if rank == 4 else numbers.squeeze(2))
 
-    def _are_aligned(self, *values: Value) -> bool:
+    def _are_aligned(self, *values: Symbol) -> bool:
         units = [self.units(self.node_of(value)) for value in values]
         one, two = (value.numbers // each.channels for value, each in zip(values, units, strict=True))
         return units[0][:2] == units[1][:2] and torch.equal(one, two) and bool((one != PADDING).all())
@@ -217,7 +216,7 @@ def _as_image(numbers: Tensor) -> Tensor:
     return numbers if numbers.dim() == 4 else numbers.unsqueeze(2)
 
 
-def _check_shape(value: Value, fits: bool, expected: str) -> None:
+def _check_shape(value: Symbol, fits: bool, expected: str) -> None:
     if not fits:
         shape = tuple(value.numbers.shape[1:])
         raise NoLimitError(f"expects {expected}, but gets the shape {shape} for one input. Check input_shape.")

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .builder import Value
+from .builder import Symbol
 from .calls import Call
 from .refusals import CHANGES_A_PART, NoLimitError
 
@@ -27,7 +27,7 @@ class StandIn:
     :param tensor: Its numbers for a few rows, as the reading computes them.
     """
 
-    def __init__(self, read: Callable[[Call], Any], meaning: Value | ValueError, tensor: Tensor) -> None:
+    def __init__(self, read: Callable[[Call], Any], meaning: Symbol | ValueError, tensor: Tensor) -> None:
         self.read, self.meaning, self.tensor = read, meaning, tensor
 
     @classmethod

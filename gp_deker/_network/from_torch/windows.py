@@ -37,7 +37,8 @@ def pooling_maps(pool: Callable[[Tensor], Tensor], grid: Sequence[int]) -> Maps:
     """Found by trying the function out, which covers all its options for borders and divisors."""
     if len(grid) == 1:
         return AxisMap.identity(1), _pooling_along(0, pool, grid, 1.0)
-    # Each axis is found times the sum of the other's first window. Together they have that product once too often.
+    # Probing one axis lights whole lines, so its weights come out multiplied by the sum of the other axis's first
+    # window. Both axes together then have the sum of the first two-dimensional window as a surplus factor.
     surplus = pool(torch.ones(1, 1, *grid, dtype=torch.float64, device="cpu"))[0, 0, 0, 0].item()
     return _pooling_along(0, pool, grid, 1.0), _pooling_along(1, pool, grid, surplus)
 

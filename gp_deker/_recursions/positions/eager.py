@@ -16,7 +16,7 @@ from ..._numerics.plain import PlainRunner
 from ..._numerics.records import map_tensors
 from ..._support.autograd import recomputed, sum_of
 from .nodes import Chain, Covariances, SpatialNode, through_layers
-from .schedule import Group, Move, Route, Schedule
+from .schedule import BlockSchedule, Group, Move, Route
 
 
 class Sides(NamedTuple):
@@ -35,7 +35,7 @@ class _Block(NamedTuple):
     horizontal: Group
 
 
-def evaluate(nodes: Sequence[SpatialNode], schedule: Schedule, sides: Sides) -> Covariances:
+def evaluate(nodes: Sequence[SpatialNode], schedule: BlockSchedule, sides: Sides) -> Covariances:
     """The last node at equal positions, as ``height x width x ... x n x m``."""
     stored: dict[int, Covariances] = {}
     for steps, *axes in schedule.passes:

@@ -21,7 +21,7 @@ from ..._support.precision import full_precision
 from ..recursion import Recursion, Rows
 from .eager import Sides, evaluate
 from .nodes import Chain, Mix, SpatialNode, positions_first, positions_last
-from .schedule import Schedule, plan
+from .schedule import BlockSchedule, plan
 
 # Eager operations repay their overhead on groups of this many pairs.
 _EAGER_GROUP_SIZE = 64
@@ -65,7 +65,7 @@ class SpatialRecursion:
         return any(node.grid != (1, 1) for node in self.nodes)
 
     @cached_property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> BlockSchedule:
         return plan(self.nodes, _EAGER_GROUP_SIZE)
 
     @cached_property
@@ -140,7 +140,7 @@ class SpatialRecursion:
         return work * _NUMBERS_FOR_A_LAYER
 
     @cached_property
-    def _variance_schedules(self) -> dict[int, Schedule]:
+    def _variance_schedules(self) -> dict[int, BlockSchedule]:
         """For each node whose variances a nonlinearity needs, and that has them only from pairs of positions."""
         pooled: set[int] = set()
         schedules = {}

@@ -68,7 +68,7 @@ class Pass(NamedTuple):
         return height, width
 
 
-class Schedule(NamedTuple):
+class BlockSchedule(NamedTuple):
     passes: list[Pass]
     #: The shape of each needed node's whole array.
     shapes: dict[int, tuple[int, int]]
@@ -79,7 +79,7 @@ class Schedule(NamedTuple):
         return self.shapes[node][0] * self.shapes[node][1]
 
 
-def plan(nodes: Sequence[SpatialNode], group_size: int) -> Schedule:
+def plan(nodes: Sequence[SpatialNode], group_size: int) -> BlockSchedule:
     """For the last node at equal positions. Small groups are joined, up to about this many pairs."""
     nodes = [*nodes, Mix((len(nodes) - 1,), identity_maps(nodes[-1].grid))]
     live = {len(nodes) - 1}
@@ -88,7 +88,7 @@ def plan(nodes: Sequence[SpatialNode], group_size: int) -> Schedule:
     needed = {number: nodes[number] for number in sorted(live)}
     passes, axes = _steps(needed), [_Axis(needed, axis) for axis in (0, 1)]
     vertical, horizontal = axes
-    return Schedule(
+    return BlockSchedule(
         [Pass(steps, *(axis.groups(steps, group_size) for axis in axes)) for steps in passes],
         {number: (len(vertical.pairs[number]), len(horizontal.pairs[number])) for number in needed},
         sorted({step.target for steps in passes for step in steps if isinstance(step, Move) and step.stores}),
