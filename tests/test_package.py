@@ -1,47 +1,64 @@
 """What importing the package gives, and how its parts import each other."""
 
 import ast
+import graphlib
 import importlib.metadata
 import re
 import subprocess
 import sys
+from collections import Counter
 
 from .support import ROOT
 
 PACKAGE = ROOT / "gp_deker"
+MANUAL = (ROOT / "docs" / "development.md").read_text()
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def floors():
-    """The first column of the table in docs/development.md, from the top floor down."""
-    layout = (ROOT / "docs" / "development.md").read_text().split("## Layout")[1].split("\n## ")[0]
-    return [re.findall(r"`(\w+)/?`", row.split("|")[1]) for row in re.findall(r"^\| `.*", layout, flags=re.MULTILINE)]
+def parts_in_order():
+    """The first column of the table in docs/development.md."""
+    layout = MANUAL.split("## Layout")[1].split("\n## ")[0]
+    return re.findall(r"`(\w+)/?`", " ".join(re.findall(r"^\| (`.*?) \|", layout, flags=re.MULTILINE)))
 
 
-def imported_parts(path):
-    """The top-level modules and folders of the package that a file imports."""
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
+def part_of(module):
+    return SOURCES[module].relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def imported_by(module):
+    """The package's modules that one imports, also inside functions and for type checking."""
+    package = SOURCES[module].relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            level, module = getattr(node, "level", 0), getattr(node, "module", None)
-            start = [*(package[: len(package) - level + 1] if level else ()), *filter(None, [module])]
-            names = (".".join([*start, alias.name]).split(".") for alias in node.names)
-            yield from (name[1] for name in names if name[0] == "gp_deker")
+            level, source = getattr(node, "level", 0), getattr(node, "module", None)
+            start = [*(package[: len(package) - level + 1] if level else ()), *filter(None, [source])]
+            names = (".".join([*start, alias.name]) for alias in node.names)
+            yield from {name if name in SOURCES else name.rpartition(".")[0] for name in names} & SOURCES.keys()
 
 
-def test_every_part_stands_on_one_floor():
-    parts = {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
-    assert sorted(part for floor in floors() for part in floor) == sorted(parts)
+def test_the_layout_names_every_part_once():
+    assert sorted(parts_in_order()) == sorted(set(map(part_of, SOURCES)))
 
 
 def test_imports_run_down():
-    depth = {part: level for level, floor in enumerate(floors()) for part in floor}
-    pairs = {
-        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), part)
-        for path in PACKAGE.rglob("*.py")
-        for part in imported_parts(path)
-    }
+    place = parts_in_order().index
+    pairs = {(part_of(module), part_of(other)) for module in SOURCES for other in imported_by(module)}
     assert ("kernels", "_engine") in pairs
-    assert [(own, other) for own, other in pairs if own != other and depth[other] <= depth[own]] == []
+    assert [(own, other) for own, other in pairs if place(other) < place(own)] == []
+
+
+def test_no_imports_go_round_in_a_circle():
+    order = list(graphlib.TopologicalSorter({module: set(imported_by(module)) for module in SOURCES}).static_order())
+    assert order.index("gp_deker._network.layer") < order.index("gp_deker._network.weights")
+
+
+def test_only_public_classes_share_a_name():
+    trees = [ast.parse(path.read_text()) for path in SOURCES.values()]
+    counts = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    assert {name for name, count in counts.items() if count > 1} == {"Erf", "Linear", "ReLU"}
 
 
 def test_a_plain_import_gives_the_version_and_every_module():
