@@ -94,3 +94,10 @@ def test_what_other_processes_of_the_cgroup_hold_is_not_free_but_cached_files_ar
 def test_absurd_sizes_are_refused(attempt, error, message):
     with pytest.raises(error, match=message):
         attempt()
+
+
+def test_a_network_that_is_too_deep_is_refused_before_it_is_described(monkeypatch):
+    kernel = NNGPKernel(10**5)
+    monkeypatch.setattr(NNGPKernel, "_fully_connected", None)
+    with pytest.raises(MemoryError, match="Lower the width or the depth"):
+        finite.Network(kernel, 3, 10**4)

@@ -1,4 +1,4 @@
-"""Every private or experimental name that this package uses from torch, GPyTorch and linear_operator.
+"""Every private or experimental name that this package uses from other libraries.
 
 Each is looked up when it is used, so a library that drops one breaks that use alone. The underscored hooks that
 subclasses override, such as ``LinearOperator._matmul`` and ``Module._apply``, stay with those subclasses.
@@ -14,6 +14,7 @@ from gpytorch import Module
 from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.models import ExactGP
 from linear_operator import LinearOperator
+from llvmlite import binding
 from torch import Tensor
 
 
@@ -112,3 +113,9 @@ def calling_model() -> ExactGP | None:
     while frame is not None and frame.f_code is not ExactGP.__call__.__code__:
         frame = frame.f_back
     return None if frame is None else frame.f_locals["self"]
+
+
+def free_passes(manager: Any) -> None:
+    """After 0.44, closing one of llvmlite's pass managers frees nothing: a base class hides the method that would."""
+    getattr(binding, "NewPassManager", type(manager))._dispose(manager)
+    manager.detach()

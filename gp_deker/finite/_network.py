@@ -46,13 +46,16 @@ class Network(Saved, torch.nn.Module):
     ) -> None:
         super().__init__()
         base, self.output_std = unwrap(kernel, NetworkKernel, "an NNGPKernel or an NTKernel")
+        width, self.scaling = check_count("width", width), InputScaling(kernel, base, in_features)
         if base.input_shape is None:
-            self._description = base._fully_connected(finite_depth(base.depth, "depth", depth, "layers"))
+            depth = finite_depth(base.depth, "depth", depth, "layers")
+            # Even describing a very deep network takes seconds.
+            self._require_memory((depth - 1) * width**2, width, depth)
+            self._description = base._fully_connected(depth)
         elif depth in (None, base.depth):
             self._description = base._description
         else:
             raise ValueError(f"The kernel's module fixes its depth at {base.depth}. Leave depth={depth} out.")
-        width, self.scaling = check_count("width", width), InputScaling(kernel, base, in_features)
         if base.input_shape is not None and self.scaling.out_features != math.prod(base.input_shape):
             raise ValueError(
                 f"in_features={in_features} does not match the kernel's input_shape={base.input_shape}, which has "
@@ -112,10 +115,12 @@ class Network(Saved, torch.nn.Module):
             return inputs.new_empty(*inputs.shape[:-1], shapes[-1][0])
 
         self._run(like.new_empty(0, self.scaling.in_features), note_shape)
-        what = f"A network of width {width} and depth {len(shapes) - 1}"
-        needed = sum(map(math.prod, shapes)) * like.element_size()
-        require_memory(needed, like.device, what, "Lower the width or the depth.")
+        self._require_memory(sum(map(math.prod, shapes)), width, len(shapes) - 1)
         return shapes
+
+    def _require_memory(self, numbers: int, width: int, depth: int) -> None:
+        like, what = self.scaling.lengthscale, f"A network of width {width} and depth {depth}"
+        require_memory(numbers * like.element_size(), like.device, what, "Lower the width or the depth.")
 
     def _multiply(self, layer: int, inputs: Tensor) -> Tensor:
         matrix, weights = self._matrices[layer], self.weights[layer]

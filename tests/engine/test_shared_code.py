@@ -1,6 +1,7 @@
 """Kernels share compiled code if their parts are equal, and only then."""
 
 import copy
+import ctypes
 import gc
 import math
 import weakref
@@ -177,3 +178,19 @@ def test_machine_code_lasts_as_long_as_a_graph_needs_it_and_no_longer(build, mon
         counts.append(len(engines))
     assert counts[1] == counts[0] > 0
     torch.testing.assert_close(gradients(*waiting), expected)
+
+
+def test_compiling_leaves_no_memory_behind_in_llvm():
+    class Heap(ctypes.Structure):
+        _fields_ = [(name, ctypes.c_size_t) for name in (*"abcdefg", "in_use", "free", "top")]
+
+    if (heap := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        pytest.skip("only glibc tells how much of its heap is in use")
+    heap.restype, used = Heap, []
+    for _ in range(2):
+        for _ in range(30):
+            code._compile.__wrapped__("define void @loop() { ret void }")
+        gc.collect()
+        used.append(heap().in_use)
+    # A pass manager takes 90 kB.
+    assert used[1] - used[0] < 30 * 20_000

@@ -9,6 +9,8 @@ import torch
 from llvmlite import binding, ir
 from torch.torch_version import TorchVersion
 
+from ..._support.private_names import free_passes
+
 # llvmlite 0.44 has no pointers without a type, so each access casts this one.
 INTEGER, POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
 _REALS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
@@ -292,7 +294,8 @@ def _compile(source: str) -> Address:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     options.loop_unrolling = False
     passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    (manager := passes.getModulePassManager()).run(module, passes)
+    free_passes(manager)
     engine = binding.create_mcjit_compiler(module, machine)
     engine.finalize_object()
     return Address(engine.get_function_address("loop"), engine)
