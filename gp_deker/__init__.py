@@ -13,13 +13,14 @@ from ._fitting import fit
 from ._flow import GradientFlow
 from ._saved import publish as _publish
 from ._support.settings import move_defaults as _move_defaults
-from .kernels import DEKERKernel, EmpiricalNTKernel, NNGPKernel, NTKernel
+from .kernels import DEKERKernel, EmpiricalNTKernel, MonteCarloKernel, NNGPKernel, NTKernel
 
 __version__ = "0.1.0"
 __all__ = [
     "DEKERKernel",
     "EmpiricalNTKernel",
     "GradientFlow",
+    "MonteCarloKernel",
     "NNGPKernel",
     "NTKernel",
     "activations",

@@ -103,6 +103,7 @@ def test_links_lead_somewhere():
         "kernel_gallery",
         "large_data",
         "own_network",
+        "fourier_features",
         "error_bars",
         "few_images",
     ],

@@ -20,7 +20,7 @@ from .jit.loops import LoopRunner
 from .jit.tiling import GeneratedTiling, loop_budget
 from .packing import PackedRows
 from .spatial_tiles import SpatialTiling
-from .tiles import Tiling, tile_budget
+from .tiles import Tiling, eager_budget, tile_budget
 
 
 def differentiable(
@@ -60,7 +60,7 @@ def matrix(recursion: AnyRecursion, left: Any, right: Any, run: Runner) -> Tenso
         return recursion.entries(left, right, EAGER)
     one, two = left.like, right.like
     size = batch_shape_of(one, two).numel() * one.size(-2) * two.size(-2)
-    is_one_tile = not isinstance(recursion, SpatialRecursion) and size <= tile_budget(recursion.cost, one.device)
+    is_one_tile = not isinstance(recursion, SpatialRecursion) and size <= eager_budget(recursion, one.device)
     # One tile's graph is small enough to keep, which saves recomputing it. But rounding would reach its backward pass.
     if is_one_tile and run is EAGER and not may_round(one.device):
         return first_order(recursion.entries(left, right, run))
@@ -81,7 +81,10 @@ def tiling_of(recursion: AnyRecursion, sides: list[PackedRows], run: Runner, bat
         return SpatialTiling(recursion, run, *arguments, budget=0)
     if isinstance(run, LoopRunner):
         return GeneratedTiling(recursion, run, *arguments, loop_budget())
-    return Tiling(recursion, run, *arguments, tile_budget(recursion.cost, one.device, compiled=run is not EAGER))
+    budget = (
+        eager_budget(recursion, one.device) if run is EAGER else tile_budget(recursion.cost, one.device, compiled=True)
+    )
+    return Tiling(recursion, run, *arguments, budget)
 
 
 def _tiled(recursion: AnyRecursion, sides: list[PackedRows], run: Runner) -> Tensor:

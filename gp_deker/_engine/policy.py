@@ -106,6 +106,8 @@ def choose_runner(
     :param is_search: Whether the inputs require a gradient, as in the many tiny calls that optimise an acquisition.
     """
     on_cpu = like.device.type == "cpu"
+    if recursion.stays_eager:
+        return EAGER
     # Anomaly detection is to name the operation that gave a NaN, and a loop has none.
     if evaluation == "eager" or torch.is_anomaly_enabled() or (not on_cpu and recursion.compile_effort == math.inf):
         return EAGER

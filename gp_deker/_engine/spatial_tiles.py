@@ -23,6 +23,8 @@ from .tiles import Tile, Tiling, eager_budget
 
 # Of a tile. It is a multiple of any vector size, so that no lane is empty.
 _SIDE = 64
+# For a network that has no loops, because its time goes to matrix products.
+_EAGER_SIDE = 512
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,10 @@ class SpatialTiling(Tiling):
         batch, rows, columns = self.shape
         if 0 in self.shape:
             return
-        for part in _slices(0, batch, max(1, 4 * _SIDE // (min(rows, _SIDE) + min(columns, _SIDE)))):
-            for down in _slices(0, rows, _SIDE):
-                for across in _slices(down.start if self.symmetric else 0, columns, _SIDE):
+        side = _EAGER_SIDE if self.recursion.stays_eager else _SIDE
+        for part in _slices(0, batch, max(1, 4 * side // (min(rows, side) + min(columns, side)))):
+            for down in _slices(0, rows, side):
+                for across in _slices(down.start if self.symmetric else 0, columns, side):
                     yield Tile(part, down, across, (across.stop - across.start) * (self.symmetric and across != down))
 
     def values(self, tile: Tile, terms: Sequence[Tensor]) -> Tensor:

@@ -23,6 +23,8 @@ _MAX_ENTRIES = 160_000
 _MAX_ENTRIES_TIMES_COST = 2**20
 # A compiled layer keeps fewer temporaries and costs more to call.
 _COMPILED_FACTOR = 2
+# A layer that multiplies long vectors computes them again for each tile, which only a large one repays.
+_PRODUCT_FACTOR = 8
 # An accelerator needs larger tiles to hide the cost of a launch.
 _ACCELERATOR_FACTOR = 32
 # A symmetric matrix is cut into about this many bands of rows, each of which starts at the diagonal.
@@ -39,9 +41,10 @@ def tile_budget(cost: int, device: torch.device, compiled: bool = False) -> int:
 
 
 def eager_budget(recursion: AnyRecursion, device: torch.device) -> int:
+    factor = _PRODUCT_FACTOR if recursion.stays_eager and device.type == "cpu" else 1
     if isinstance(recursion, Recursion):
-        return tile_budget(recursion.cost, device)
-    in_cache = tile_budget(recursion.block_cost, device) // recursion.block_entries
+        return factor * tile_budget(recursion.cost, device)
+    in_cache = factor * tile_budget(recursion.block_cost, device) // recursion.block_entries
     return max(1, min(in_cache, _STORED_ENTRIES // recursion.stored_entries))
 
 

@@ -128,8 +128,8 @@ class Snapshot:
             return prior, prior if tangent is None else copy_of(kernel, {id(base): tangent})
         if train == "all":
             raise TypeError(
-                f"train='all' needs an NNGPKernel or an NTKernel, bare or in a ScaleKernel; the model has a "
-                f"{type(base).__name__}. Use train='readout', which takes any kernel."
+                f"train='all' needs an NNGPKernel, an NTKernel or a MonteCarloKernel, bare or in a ScaleKernel; the "
+                f"model has a {type(base).__name__}. Use train='readout', which takes any kernel."
             )
         prior = copy_of(kernel, {})
         return prior, prior

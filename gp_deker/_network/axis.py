@@ -58,9 +58,17 @@ class AxisMap:
     def is_identity(self) -> bool:
         return self == self.identity(self.size)
 
-    def gather(self, values: Tensor, dim: int, power: int = 1) -> Tensor:
-        """The windows times this power of their weights, as ``targets x window`` in place of dimension ``dim ≥ 0``."""
-        windows, weights = torch.tensor(self.windows, device=values.device), values.new_tensor(self.weights) ** power
+    @property
+    def window(self) -> int:
+        return len(self.windows[0])
+
+    def gather(self, values: Tensor, dim: int, power: int | None = None) -> Tensor:
+        """The windows times their weights, as ``targets x window`` in place of dimension ``dim ≥ 0``.
+
+        :param power: Takes this power of the weights' sizes instead.
+        """
+        windows, weights = torch.tensor(self.windows, device=values.device), values.new_tensor(self.weights)
+        weights = weights if power is None else weights.abs() ** power
         taken = values.index_select(dim, windows.flatten()).unflatten(dim, (self.targets, -1))
         return taken * weights.view(*weights.shape, *[1] * (values.dim() - dim - 1))
 
@@ -95,4 +103,4 @@ def windows_of(units: Tensor, maps: Maps) -> Tensor:
 
 
 def window_in_words(maps: Maps) -> str:
-    return "x".join(str(len(each.windows[0])) for each in maps)
+    return "x".join(str(each.window) for each in maps)

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,10 +12,12 @@ from typing_extensions import Self
 
 from .._saved import saved_as
 from ..activations import Activation
+from .junctions import Sum
+from .norms import Affine
 from .operation import Operation
 from .pointwise import Activate, Scale
-from .spatial import Input
-from .sum import Sum
+from .preprocessing import Preprocessing
+from .spatial import Input, Pool
 from .weights import Weights
 
 
@@ -42,6 +44,8 @@ class Description:
     channel_axis: int = 0
     #: Whether all that follows the first weights is repeated for ever.
     is_endless: bool = False
+    #: What turns a row into the features that the nodes read, unless those are the row itself.
+    preprocessing: Preprocessing | None = None
 
     @classmethod
     def fully_connected(
@@ -59,10 +63,30 @@ class Description:
 
     def parameterized(self, biased: Sequence[bool], *, is_standard: bool) -> Self:
         """:param biased: For each layer of weights, whether its bias has a variance."""
-        nodes = list(self.nodes)
-        for (place, weights), own in zip(self.weights.items(), biased, strict=True):
-            nodes[place] = nodes[place]._replace(operation=replace(weights, biased=own, is_standard=is_standard))
+        layers = zip(self.weights, biased, strict=True)
+        return self.changed({place: {"biased": own, "is_standard": is_standard} for place, own in layers})
+
+    def changed(self, fields: Mapping[int, Mapping[str, Any]]) -> Self:
+        """With other values of some fields, for the operations at these places."""
+        nodes: list[Any] = list(self.nodes)
+        for place, own in fields.items():
+            nodes[place] = nodes[place]._replace(operation=replace(nodes[place].operation, **own))
         return replace(self, nodes=tuple(nodes))
+
+    @cached_property
+    def drawn(self) -> dict[int, dict[str, Any]]:
+        """By place, what was read from the values of the module's parameters and differs from its default."""
+        changes = (
+            {name: value for name in each.drawn if (value := getattr(each, name)) != getattr(type(each), name)}
+            for each, *_ in self.nodes
+        )
+        return {place: own for place, own in enumerate(changes) if own}
+
+    def with_drawn(self, drawn: Mapping[int, Mapping[str, Any]]) -> Self:
+        """With this in place of :attr:`drawn`."""
+        kinds = {place: type(self.nodes[place].operation) for place in self.drawn}
+        defaults = {place: {name: getattr(kind, name) for name in kind.drawn} for place, kind in kinds.items()}
+        return self if drawn == self.drawn else self.changed(defaults).changed(drawn)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Copies of a kernel share it, and so their schedule and their compiled code.
@@ -77,6 +101,22 @@ class Description:
     def names_of_weights(self) -> list[str]:
         """The submodule that each layer of weights came from."""
         return [self.nodes[place].name for place in self.weights]
+
+    @property
+    def features(self) -> int:
+        """How many the nodes of a module read from."""
+        return sum(self.preprocessing.outputs.values()) if self.preprocessing else math.prod(self.input_shape or ())
+
+    def first_weights_before(self, place: int) -> int | None:
+        """The weights that read the inputs, if this node's source is only a scaled, shifted or pooled copy of them."""
+
+        def origin(reader: int, passing: Any) -> int:
+            source = self.nodes[reader].sources[0]
+            return origin(source, passing) if isinstance(self.nodes[source].operation, passing) else source
+
+        weights = origin(place, Affine | Scale | Pool)
+        is_first = weights in self.weights and isinstance(self.nodes[origin(weights, Scale | Pool)].operation, Input)
+        return weights if is_first else None
 
     @cached_property
     def last_readers(self) -> dict[int, int]:
@@ -94,7 +134,7 @@ class Description:
     @cached_property
     def is_homogeneous(self) -> bool:
         """Whether scaling the inputs and the biases by c > 0 scales the output by c."""
-        return all(node.operation.is_homogeneous for node in self.nodes)
+        return self.preprocessing is None and all(node.operation.is_homogeneous for node in self.nodes)
 
     @cached_property
     def ends_in_readout(self) -> bool:
@@ -102,7 +142,7 @@ class Description:
         return all(node.operation.is_linear for node in self.nodes[max(self.weights) + 1 :])
 
     def run(self, rows: Tensor, apply_weights: Callable[[int, Tensor], Tensor]) -> Tensor:
-        """The ``... x units`` outputs at a finite width.
+        """The ``... x units`` outputs at a finite width, from rows after any preprocessing.
 
         :param apply_weights: Gets the number of a layer of weights, and what :meth:`Weights.finite` gives.
         """
@@ -110,7 +150,9 @@ class Description:
         for place, (operation, sources, *_) in enumerate(self.nodes):
             units = operation.finite(*([results[source] for source in sources] or [rows]))
             results = {source: each for source, each in results.items() if self.last_readers[source] > place}
-            results[place] = units = apply_weights(next(numbers), units) if isinstance(operation, Weights) else units
+            if isinstance(operation, Weights):
+                units = apply_weights(next(numbers), units) + operation.bias_mean
+            results[place] = units
         return units.flatten(rows.dim() - 1)
 
     def lines(self) -> list[str]:

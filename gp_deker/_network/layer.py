@@ -54,6 +54,24 @@ class RowState(NamedTuple):
     #: A DEKER's data, and without a bias also those of a row of zeros.
     data: DataMoments | None = None
     data_at_zero: DataMoments | None = None
+    #: The mean over the units. It is ``None`` where that is 0, and in a network that never needs it.
+    mean: Tensor | None = None
+    #: What is still to be added to every unit. All other fields, and the pair states, leave it out.
+    shift: Tensor | None = None
+    #: For a first layer whose weights are not Gaussian: the unit's slope in each of them, at unit variance.
+    loadings: Tensor | None = None
+    #: For a norm: the states of the other parts of a concatenation that it takes together with this one.
+    peers: tuple[Any, ...] = ()
+
+    def scaled(self, factor: Tensor | float) -> "RowState":
+        """A tensor must be positive."""
+        size = abs(factor) if isinstance(factor, float | int) else factor
+        mean, shift, loadings = (None if t is None else factor * t for t in (self.mean, self.shift, self.loadings))
+        return self._replace(std=size * self.std, mean=mean, shift=shift, loadings=loadings)
+
+    def shifted(self, by: Tensor | float) -> "RowState":
+        shift = torch.zeros_like(self.std) if self.shift is None else self.shift
+        return self.never_zero()._replace(shift=shift + by)
 
     def never_zero(self) -> "RowState":
         """After a layer that moves a row of zeros."""
@@ -91,6 +109,8 @@ class Layer(ABC):
 
     #: Work and autograd memory per entry, in ReLU layers.
     cost = 0
+    #: Whether its time goes to matrix products, which torch computes faster than any generated code.
+    stays_eager = False
 
     @abstractmethod
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, Any]:

@@ -19,23 +19,34 @@ class Role(NamedTuple):
     below_trained: bool
     #: Whether to spend three times the work on keeping the digits of tiny versines.
     magnify: bool
+    #: Whether any layer of the network needs the mean of an activation.
+    needs_means: bool
 
 
 class Operation(ABC):
     """A step of a network. A subclass is a frozen dataclass that holds no tensors.
 
-    Its ``str`` is printed with the kernel, and a ``state_dict`` only loads into a kernel with the same.
+    Its ``str`` is printed with the kernel, and a ``state_dict`` only loads into a kernel with the same, apart from
+    what is :attr:`drawn`.
     """
 
     #: How it moves between positions first, if it does. That sets the shape of its output.
     maps: Maps | None = None
     #: Whether it only multiplies one source, by constants or by weights.
-    is_linear: ClassVar[bool] = False
+    is_linear: bool = False
+    #: The fields that are read from the values of a module's parameters, and so may differ between two draws of them.
+    #: Like the variances, they are loaded from a ``state_dict``.
+    drawn: ClassVar[tuple[str, ...]] = ()
 
     @property
     def is_homogeneous(self) -> bool:
         """Whether scaling its input by c > 0 scales its output by c."""
         return self.is_linear
+
+    @property
+    def shifts(self) -> bool:
+        """Whether it adds a constant to every unit."""
+        return False
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -47,13 +58,3 @@ class Operation(ABC):
     def layers(self, role: Role) -> list[Layer]:
         """What it does to the states at each position by itself."""
         return [self] if isinstance(self, Layer) else []
-
-
-class OverChannels(NamedTuple):
-    """A call in a module that takes the Gaussian channels at each position together, and keeps them Gaussian."""
-
-    operation: Operation
-    #: The dimensions of the call's input that it takes together.
-    dims: range
-    #: Why it has no limit with these arguments, if it has none. The text goes on from the layer's name.
-    refusal: str = ""

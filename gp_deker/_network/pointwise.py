@@ -1,8 +1,8 @@
-"""The operations without weights that act on each position by itself."""
+"""An activation of a centred Gaussian, and a constant factor."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from .._numerics.pair import GaussianPair
 from .._saved import saved_as
 from ..activations._base import Activation, Integrals, Nonlinearity
 from .layer import Hyperparameters, Layer, PairState, RowState
-from .operation import Operation, OverChannels, Role
+from .operation import Operation, Role
 
 
 class ActivationTerms(NamedTuple):
@@ -36,6 +36,7 @@ class Activate(Operation, Layer):
     #: From its role in one kernel.
     below_trained: bool = False
     magnify: bool = False
+    gives_mean: bool = False
 
     @property
     def is_homogeneous(self) -> bool:
@@ -52,14 +53,15 @@ class Activate(Operation, Layer):
         return self.activation(units)
 
     def layers(self, role: Role) -> list[Layer]:
-        return [Activate(self.activation, role.below_trained, role.magnify)]
+        return [replace(self, below_trained=role.below_trained, magnify=role.magnify, gives_mean=role.needs_means)]
 
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, ActivationTerms | None]:
         integrals = self.activation._integrate(state.std, derivative=self.below_trained)
         terms = ActivationTerms(state.std, self.activation._rms(state.std), integrals)
         if state.stays_zero is not None and not self.activation._vanishes_at_zero:
             state = state.never_zero()
-        return state._replace(std=terms.rms), None if self.activation._homogeneous else terms
+        mean = self.activation.mean(state.std) if self.gives_mean else None
+        return state._replace(std=terms.rms, mean=mean, loadings=None), None if self.activation._homogeneous else terms
 
     def pairs(self, state: PairState, left: ActivationTerms | None, right: ActivationTerms | None) -> PairState:
         if left is None or right is None:
@@ -98,32 +100,4 @@ class Scale(Operation, Layer):
         return self.factor * units
 
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, None]:
-        return state._replace(std=abs(self.factor) * state.std), None
-
-
-@saved_as("layer norm")
-@dataclass(frozen=True)
-class Normalize(Operation, Layer):
-    """Layer normalisation of a Gaussian h. Its units' mean tends to 0, and their variance to that of one unit."""
-
-    eps: float
-
-    @classmethod
-    def from_torch(
-        cls, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
-    ) -> OverChannels:
-        is_plain = (weight is None or (weight == 1).all()) and (bias is None or not bias.any())
-        refusal = (
-            "has a gain other than 1 or a shift other than 0. Call its reset_parameters(), and write a common gain as "
-            "a product with a number."
-        )
-        return OverChannels(cls(eps), range(-len(normalized_shape), 0), "" if is_plain else refusal)
-
-    def __str__(self) -> str:
-        return f"LayerNorm(eps={self.eps:g})"
-
-    def finite(self, units: Tensor) -> Tensor:
-        return torch.nn.functional.layer_norm(units, units.shape[-1:], eps=self.eps)
-
-    def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, None]:
-        return state._replace(std=state.std * (state.std.square() + self.eps).rsqrt()), None
+        return state.scaled(self.factor), None

@@ -1,4 +1,4 @@
-"""A layer of random weights: a ``Linear`` or a convolution."""
+"""A layer of random weights: a ``Linear``, a convolution or an embedding."""
 
 import math
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from torch import Tensor
 from .._numerics.angles import Embedding, embed
 from .._saved import saved_as
 from .axis import Maps, identity_maps, window_in_words, windows_of
+from .junctions import Sum, SumTerms, add_stds
 from .layer import Hyperparameters, Layer, PairState, RowState
+from .norms import Affine
 from .operation import Operation, Role
-from .sum import Sum, SumTerms, add_stds
 
 _ONE_POSITION = identity_maps((1, 1))
 
@@ -36,11 +37,24 @@ class Weights(Operation, Layer):
     trains_weight: bool = True
     trains_bias: bool = True
 
+    #: How that layer was drawn. A distribution is only noted where it matters, in a first layer with few inputs.
+    bias_mean: float = 0.0
+    has_uniform_weight: bool = False
+    has_uniform_bias: bool = False
+
     #: From its role in one kernel.
     column: int = 0
     trained: bool = False
 
-    is_linear = True
+    is_linear, drawn = True, ("bias_mean", "has_uniform_weight", "has_uniform_bias")
+
+    @property
+    def is_homogeneous(self) -> bool:
+        return not self.shifts
+
+    @property
+    def shifts(self) -> bool:
+        return bool(self.bias_mean)
 
     @property
     def is_frozen(self) -> bool:
@@ -53,6 +67,8 @@ class Weights(Operation, Layer):
         if self.is_standard:
             settings.append(f"fan_in={self.fan_in}" if self.trains_weight else "frozen weight")
             settings += ["frozen bias"] if self.has_bias and not self.trains_bias else []
+        settings += ["uniform weight"] * self.has_uniform_weight + ["uniform bias"] * self.has_uniform_bias
+        settings += [f"bias mean={self.bias_mean:.6g}"] * self.shifts
         return f"{'Conv' if has_positions else 'Linear'}({', '.join(settings)})"
 
     def finite(self, units: Tensor) -> Tensor:
@@ -63,19 +79,21 @@ class Weights(Operation, Layer):
     def layers(self, role: Role) -> list[Layer]:
         # Without what only describes the real layer, more layers are equal, and so share their compiled code.
         own = Weights(self.biased, self.injected, column=role.column, trained=role.trains and not self.is_standard)
-        if not (role.trains and self.is_standard):
-            return [own]
-        return [own, StandardTangent(role.column, self.biased, self.fan_in * self.trains_weight, self.trains_bias)]
+        tangent = StandardTangent(role.column, self.biased, self.fan_in * self.trains_weight, self.trains_bias)
+        return [own, *[tangent] * (role.trains and self.is_standard), *[Affine(shift=self.bias_mean)] * self.shifts]
 
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, SumTerms | None]:
         stds = hyperparameters.columns(self.column, 1).stds
-        std = stds["weight_variance"] * state.std
+        state = state._replace(mean=None).scaled(stds["weight_variance"])
+        if state.loadings is not None:
+            bias = torch.zeros_like(state.std) + (stds["bias_variance"] if self.biased else 0.0)
+            state = state._replace(loadings=torch.cat([state.loadings, bias], dim=-1))
         if not (self.biased or self.injected):
             # Later layers divide by it, also after it has underflowed.
-            return state._replace(std=std.clamp_min(math.sqrt(torch.finfo(std.dtype).tiny))), None
+            return state._replace(std=state.std.clamp_min(math.sqrt(torch.finfo(state.std.dtype).tiny))), None
         added = state.source_std if self.injected else stds["bias_variance"]
         assert added is not None
-        std, terms = add_stds(std, added)
+        std, terms = add_stds(state.std, added)
         return (state.never_zero() if self.biased else state)._replace(std=std), terms
 
     def pairs(self, state: PairState, left: SumTerms | None, right: SumTerms | None) -> PairState:
@@ -92,6 +110,7 @@ class FirstWeights:
 
     :param weight_variance: The name of their variance.
     :param injected: Whether later layers read the input again, with weights of variance ``input_variance``.
+    :param is_read_again: Whether they do so through :class:`ReadInput`.
     """
 
     weight_variance: str
@@ -99,6 +118,7 @@ class FirstWeights:
     injected: bool
     trained: bool
     factor: float = 1.0
+    is_read_again: bool = False
 
     def embed(
         self, x: Tensor, lengthscale: Tensor, hyperparameters: Hyperparameters
@@ -108,7 +128,22 @@ class FirstWeights:
         def through(weight_variance: str) -> Embedding:
             return embed(x, stds[weight_variance] * scale, stds["bias_variance"] if self.biased else None)
 
+        if self.is_read_again:
+            return through(self.weight_variance), embed(x, 1 / math.sqrt(x.size(-1)) / lengthscale, None)
         return through(self.weight_variance), through("input_variance") if self.injected else None
+
+
+@dataclass(frozen=True)
+class ReadInput(Layer):
+    """Goes back to the network's inputs, from any later state."""
+
+    def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, None]:
+        assert state.source_std is not None
+        return RowState(state.source_std, state.stays_zero, state.source_std), None
+
+    def pairs(self, state: PairState, left: None, right: None) -> PairState:
+        assert state.source_versine is not None
+        return state._replace(versine=state.source_versine, coversine=None, tangent=None)
 
 
 class StandardTerms(NamedTuple):

@@ -18,6 +18,7 @@ from .._support.checks import is_finite
 from .._support.memory import require_memory
 from .._support.module_copies import copy_for_prediction, copy_of, in_place_of, tensors_of
 from .._support.precision import full_precision
+from .unfused import UnfusedLayers
 
 # The Jacobian of one chunk of rows holds about this many numbers.
 _NUMBERS_IN_A_CHUNK = 2**25
@@ -88,15 +89,24 @@ class Linearization:
             raise ValueError(f"The module must return one tensor with a row for each input; got {got}. Wrap it.")
         return outputs
 
+    def to(self, dtype: torch.dtype, device: torch.device | None = None) -> "Linearization":
+        tensors = {name: t.to(device, dtype if t.is_floating_point() else None) for name, t in self.tensors.items()}
+        other = replace(self, tensors=tensors)
+        # Finding these takes as long as a small module's forward pass.
+        vars(other)["_slots"] = self._slots
+        return other
+
     @cached_property
     def _slots(self) -> dict[int, str]:
         return {id(each): name for name, each in tensors_of(self.skeleton).items()}
 
-    def names_in_order_of_use(self, x: Tensor) -> list[str]:
-        """Of the trained parameters, once for each call that reads one."""
+    def readout_names(self, x: Tensor) -> list[str]:
+        """Those of the trained parameters that belong to the last submodule to use any."""
         with _Calls(self.trained_tensors) as calls:
             self(x[:1])
-        return calls.uses
+        if not (used := calls.uses):
+            raise ValueError("The module uses no parameters. Pass one that does.")
+        return [name for name in self.trained if name.rpartition(".")[0] == used[-1].rpartition(".")[0]]
 
     def product(self, x1: Tensor, x2: Tensor, *, across_outputs: bool = False) -> Tensor:
         """``J(x1)·J(x2)ᵀ``: the ``n x m`` mean over the outputs, or all of ``n x outputs x m x outputs``."""
@@ -109,21 +119,21 @@ class Linearization:
     def _adapting(self, compute: Callable[["Linearization", Tensor, Tensor], Tensor], x1: Tensor, x2: Tensor) -> Tensor:
         sides = [x if torch.is_grad_enabled() else x.detach() for x in ([x1] if x1 is x2 else [x1, x2])]
         # Without grad mode some layers, such as an LSTM, take a faster path that has no derivative.
-        with full_precision(self._like.device), torch.inference_mode(False), torch.enable_grad():
-            rows = torch.cat([x1[:1], x1[-1:], x2[len(x2) // 2 :][:1]]).detach()
-            self._check_is_function_of_row(rows, repeats=1)
+        with full_precision(self._like.device), torch.inference_mode(False), torch.enable_grad(), UnfusedLayers():
+            self.check_is_function_of_row(x1, x2)
             try:
                 result = compute(self, sides[0], sides[-1])
             except RuntimeError:
                 # vmap also fails on random numbers, and those may seldom change the output.
-                self._check_is_function_of_row(rows, repeats=_REPEATS_IN_DOUBT)
+                self.check_is_function_of_row(x1, x2, repeats=_REPEATS_IN_DOUBT)
                 result = compute(replace(self, is_vectorized=False), sides[0], sides[-1])
         if not is_finite(result):
             raise NanError(f"The module's Jacobian is not finite in {result.dtype}. Check its weights and its inputs.")
         return result
 
-    def _check_is_function_of_row(self, rows: Tensor, repeats: int) -> None:
+    def check_is_function_of_row(self, x1: Tensor, x2: Tensor, repeats: int = 1) -> None:
         """A kernel needs the output for a row to depend on nothing but that row and the known tensors."""
+        rows = torch.cat([x1[:1], x1[-1:], x2[len(x2) // 2 :][:1]]).detach()
         if len(rows) < 3:
             return
         # A layer of zeros would hide what happens before it from the output, but not from the Jacobian.

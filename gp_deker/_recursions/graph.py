@@ -1,4 +1,4 @@
-"""Several layers and sums as one layer."""
+"""Several layers and junctions as one layer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._network.junctions import Junction
 from .._network.layer import Hyperparameters, Layer, PairState, RowState
-from .._network.sum import Sum
 from ..activations._base import Nonlinearity
 
 
 class Vertex(NamedTuple):
-    layer: Layer | Sum
+    layer: Layer | Junction
     #: 0 is the graph's input, and i is the result of its i-th vertex, counting from 1.
     sources: tuple[int, ...]
 
@@ -26,12 +26,16 @@ class Graph(Layer):
     columns: range | None = field(default=None, compare=False)
 
     @classmethod
-    def in_series(cls, layers: Sequence[Layer | Sum], columns: range | None = None) -> "Graph":
+    def in_series(cls, layers: Sequence[Layer | Junction], columns: range | None = None) -> "Graph":
         return cls(tuple(Vertex(layer, (source,)) for source, layer in enumerate(layers)), columns)
 
     @property
     def cost(self) -> int:  # type: ignore[override]
         return sum(layer.cost for layer, _ in self.vertices)
+
+    @property
+    def stays_eager(self) -> bool:  # type: ignore[override]
+        return any(layer.stays_eager for layer, _ in self.vertices)
 
     def select(self, hyperparameters: Hyperparameters) -> Hyperparameters:
         columns = self.columns

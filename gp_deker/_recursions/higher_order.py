@@ -35,6 +35,7 @@ def plain_entries(
     recursion: AnyRecursion, x1: Tensor, x2: Tensor, hyperparameters: Mapping[str, Tensor], *, diag: bool
 ) -> Tensor:
     """The matrix or its paired entries, all at once. A derivative in forward mode raises if it crosses a cusp."""
+    recursion = getattr(recursion, "stand_in", None) or recursion
     # Paired entries are a batch of 1 x 1 matrices.
     paired = partial(map_tensors, lambda term: term.unsqueeze(-2) if diag else term)
     with full_precision(x1.device):
@@ -66,7 +67,7 @@ def _of_branches(recursion: SpatialRecursion, rows: Sequence[SpatialRows], input
     _check_memory(recursion.cost, *inputs)
     values, one = recursion.entries(rows[0], rows[1], run := PlainRunner()), inputs[0].new_ones(())
     # A branch that reads only some of the features has its cusps where those are equal.
-    for features in {node.features for node in recursion.nodes if isinstance(node, Input)}:
+    for features in {node.features for node in recursion.nodes if type(node) is Input}:
         left, right = (embed(x[..., features], one, one if recursion.biased else None) for x in inputs)
         angles = exact_angles(*detached((left, right)), biased=recursion.biased, homogeneous=True)
         _refuse_where_undefined(run, left, right, angles, biased=recursion.biased)

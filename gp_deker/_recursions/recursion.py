@@ -1,7 +1,7 @@
 """The way from input rows, through a sequence of layers, to kernel values."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -83,6 +83,10 @@ class Recursion:
     compile_effort: float
     #: What the inputs are lifted to first, if anything.
     sphere: Sphere | None = None
+    #: Whether the row states start with loadings.
+    needs_loadings: bool = False
+    #: The same kernel for higher derivatives, if this one lacks them at a row of zeros.
+    stand_in: Any = field(default=None, compare=False)
 
     #: How many entries are computed at a time for one pair of rows. A network with positions has more.
     block_entries = 1
@@ -91,6 +95,10 @@ class Recursion:
     def cost(self) -> int:
         """Work and autograd memory per entry, in ReLU layers."""
         return max(1, sum(layer.cost for layer in self.layers) + (self.equilibrium.cost if self.equilibrium else 0))
+
+    @cached_property
+    def stays_eager(self) -> bool:
+        return any(layer.stays_eager for layer in self.layers)
 
     def rows(self, x: Tensor, hyperparameters: Mapping[str, Tensor]) -> Rows:
         with full_precision(x.device):
@@ -126,7 +134,7 @@ class Recursion:
         embedding, source = run.inline(self.input.embed, *inputs, hyperparameters)
         stays_zero = None if self.input.biased else run.inline(_is_zero_row, embedding.offset)
         added = embedding.norm if self._starts_from_source else None if source is None else source.norm
-        state = RowState(embedding.norm, stays_zero, source_std=added)
+        state = RowState(embedding.norm, stays_zero, added, loadings=embedding.vector if self.needs_loadings else None)
         layer_terms = []
         for layer in self.layers:
             state, terms = run.inline(layer.rows, state, layer.select(hyperparameters))

@@ -1,9 +1,10 @@
 """Derivatives that work under all of torch's modes, and guards against those that would be wrong."""
 
 import contextlib
+import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from .precision import full_precision
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
+Binary = Callable[[Tensor, Tensor], Tensor]
 
 _FIRST_ONLY = (
     "gp_deker computes first derivatives only for matrix-free kernels, networks with positions, gradient flow, the "
@@ -52,6 +54,16 @@ def recomputed(function: Callable[[Argument], Result], argument: Argument) -> Re
     if _can_save_plainly():
         return checkpoint(function, argument, use_reentrant=False, preserve_rng_state=False)
     return function(argument)
+
+
+def sum_in_parts(whole: Binary, parts: Callable[[], Iterable[Binary]], one: Tensor, two: Tensor) -> Tensor:
+    """``whole(one, two)``, which is the sum of the parts. Its backward pass runs them again, one at a time.
+
+    Unlike a checkpoint, a part may use ``torch.func``. Inside that, all the parts' graphs have to be kept.
+    """
+    if not _can_save_plainly() or is_forward_mode(one):
+        return functools.reduce(torch.add, (part(one, two) for part in parts()))
+    return _SumInParts.apply(whole, parts, *([one] if one is two else [one, two]))
 
 
 def pull_back(
@@ -121,6 +133,28 @@ def first_order(result: Tensor) -> Tensor:
 def refusing_zeros(like: Tensor) -> Tensor:
     """Zeros whose derivative in ``like`` raises."""
     return _NoSecondDerivative.apply(torch.zeros_like(like), like)
+
+
+class _SumInParts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Binary, parts: Callable[[], Iterable[Binary]], *sides: Tensor) -> Tensor:
+        ctx.parts = parts
+        ctx.save_for_backward(*sides)
+        return whole(sides[0], sides[-1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        keep_graph, wanted = torch.is_grad_enabled(), ctx.needs_input_grad[2:]
+        with full_precision(gradient.device), torch.enable_grad():
+            # Views keep the sides apart even if one was computed from the other.
+            sides = [each.view_as(each) for each in ctx.saved_tensors]
+            leaves = list(itertools.compress(sides, wanted))
+            totals = [*map(torch.zeros_like, leaves)]
+            for part in ctx.parts():
+                if (result := part(sides[0], sides[-1])).requires_grad:
+                    own = torch.autograd.grad(result, leaves, gradient, create_graph=keep_graph, materialize_grads=True)
+                    totals = [*map(torch.add, totals, own)]
+        return None, None, *(totals.pop(0) if need else None for need in wanted)
 
 
 class _NoForwardMode(torch.autograd.Function):

@@ -119,3 +119,12 @@ def free_passes(manager: Any) -> None:
     """After 0.44, closing one of llvmlite's pass managers frees nothing: a base class hides the method that would."""
     getattr(binding, "NewPassManager", type(manager))._dispose(manager)
     manager.detach()
+
+
+def unfused_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """``scaled_dot_product_attention`` in plain operations."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = attn_mask.to(query.dtype).log()
+    return torch._scaled_dot_product_attention_math(query, key, value, attn_mask, *args, **kwargs)[0]

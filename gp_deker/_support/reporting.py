@@ -28,17 +28,17 @@ class Progress:
     _done = 0.0
 
     @contextlib.contextmanager
-    def counting(self, pairs: int, wanted: bool) -> Iterator[None]:
+    def counting(self, total: int, wanted: bool, unit: str = "pair") -> Iterator[None]:
         shown = wanted and not NO_BARS
         self._done = 0.0
         self._bar = tqdm(
-            desc="kernel", total=pairs, unit="pair", leave=False, delay=_SECONDS_BEFORE_A_BAR, disable=not shown
+            desc="kernel", total=total, unit=unit, leave=False, delay=_SECONDS_BEFORE_A_BAR, disable=not shown
         )
         with self._bar:
             yield
 
-    def advance(self, pairs: float) -> None:
-        """A piece of work may be a fraction of a pair. The bar shows whole ones."""
+    def advance(self, done: float) -> None:
+        """A piece of work may be a fraction of a unit. The bar shows whole ones."""
         if self._bar is not None:
-            self._done += pairs
+            self._done += done
             self._bar.update(min(round(self._done), self._bar.total) - self._bar.n)

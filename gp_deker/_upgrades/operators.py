@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .._engine.matrix_free import MatrixFreeOperator, OperatorPlan
 from .._network.description import Description
+from .._network.junctions import Sum
 from .._network.pointwise import Scale
 from .._network.spatial import Input
-from .._network.sum import Sum
 from .._network.weights import FirstWeights, StandardTangent, Weights
 from .._numerics.records import flatten
 from .._recursions.deker import deker_recursion

@@ -147,7 +147,7 @@ class Elementwise(Activation):
         error, worst = self.error(variances).max(0)
         if error > self.tolerance:
             remedy = "Standardise the inputs, lower the variances, or raise terms or tolerance."
-            if (closed_form := closed_form_of(self)) is not None:
+            if not isinstance(self.function, Activation) and (closed_form := closed_form_of(self)) is not None:
                 remedy = f"Use the closed form, activation={closed_form.spelling}."
             warn_numerical(
                 f"{self!r} is accurate only to about {float(error):.0e} at a pre-activation variance of about "

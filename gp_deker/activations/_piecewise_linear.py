@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from numbers import Real
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -56,6 +57,11 @@ class _TwoSlopes(Activation):
     def _correlation_slope(self, pair: GaussianPair, *unused_scales: Tensor) -> Tensor:
         # A straight line has no cusp, which reading the angle would report.
         return torch.rsub(pair.angle if self._kink else pair.versine, 1, alpha=self._kink / math.pi)
+
+
+def has_two_slopes(activation: Activation) -> TypeGuard[_TwoSlopes]:
+    """A user's subclass with moments of its own may be another function."""
+    return isinstance(activation, _TwoSlopes) and activation._homogeneous
 
 
 @built_in

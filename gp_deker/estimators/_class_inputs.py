@@ -10,7 +10,7 @@ from gpytorch.kernels import Kernel
 from sklearn.base import BaseEstimator
 
 from .._saved import saved_as
-from ..kernels import EmpiricalNTKernel
+from ..kernels._finite_width import FiniteWidthKernel
 from ..kernels._network import NetworkKernel
 from ._cells import as_numbers
 from ._images import ChannelStandardizer, ImageLayout, ImageWhitener, are_images, read_images
@@ -39,12 +39,17 @@ def as_array(inputs: Inputs) -> Array:
 
 def takes_columns(kernel: Kernel) -> bool:
     """Whether a table is encoded and standardised for it."""
-    return not (is_convolutional(kernel) or any(isinstance(part, EmpiricalNTKernel) for part in kernel.modules()))
+    return not (is_convolutional(kernel) or any(map(_runs_users_code, kernel.modules())))
 
 
 def is_convolutional(kernel: Kernel) -> bool:
     """Whether any part of it reads positions."""
     return any(isinstance(part, NetworkKernel) and part._description.has_positions for part in kernel.modules())
+
+
+def _runs_users_code(part: object) -> bool:
+    """Such a kernel has to get its inputs as the module would: they may be tokens, or the module may be trained."""
+    return isinstance(part, FiniteWidthKernel) or (isinstance(part, NetworkKernel) and part._preprocessing is not None)
 
 
 @saved_as("preparation")
@@ -65,8 +70,7 @@ class Preparation:
     def for_kernel(cls, kernel: Kernel, x: Array) -> "Preparation":
         given = x.shape[1:]
         for part in kernel.modules():
-            if isinstance(part, EmpiricalNTKernel):
-                # A network has to get its inputs as they were when it was trained.
+            if _runs_users_code(part):
                 return cls(ImageLayout.of(given, part.input_shape or (math.prod(given),)), None)
             if isinstance(part, NetworkKernel) and part.input_shape is not None and part.active_dims is None:
                 layout = ImageLayout.of(given, part.input_shape)

@@ -11,8 +11,9 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from numpy.typing import NDArray
 
 from .._fitting.start import with_inputs
-from ..kernels import DEKERKernel, EmpiricalNTKernel, NNGPKernel, NTKernel
+from ..kernels import DEKERKernel, NNGPKernel, NTKernel
 from ..kernels._base import RecursiveKernel
+from ..kernels._finite_width import FiniteWidthKernel
 from ._standardizer import is_wide
 from ._table import Array
 
@@ -64,7 +65,7 @@ def go_by_position(choice: KernelLike | Sequence[KernelLike] | None, columns: in
     kernels = build_kernels(choice, 4 * columns, np.arange(columns))
     return any(
         part.active_dims is not None
-        or isinstance(part, EmpiricalNTKernel)
+        or isinstance(part, FiniteWidthKernel)
         or (isinstance(part, RecursiveKernel) and part.input_shape is not None)
         or (isinstance(given, Kernel) and part.ard_num_dims is not None)
         for given, kernel in zip(choices, kernels, strict=False)

@@ -7,6 +7,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from .._network.preprocessing import Preprocessing
 from .._numerics.sphere import lift_to_sphere
 from .._saved import saved_as
 from .._support.checks import check_count, check_depth, check_finite
@@ -47,6 +48,7 @@ class InputScaling(torch.nn.Module):
     active_dims: Tensor | None
     #: Of the sphere that the rows are lifted to, if they are.
     radius: float | None = None
+    preprocessing: Preprocessing | None = None
 
     def __init__(self, kernel: Kernel, base: Kernel, in_features: int) -> None:
         super().__init__()
@@ -58,6 +60,7 @@ class InputScaling(torch.nn.Module):
             raise ValueError(f"The kernel has ard_num_dims={base.ard_num_dims}, not {self.out_features} features.")
         if hasattr(base, "raw_origin"):
             self.register_buffer("origin", base.origin.detach().clone())
+        self.preprocessing = base._preprocessing
         if base.constant_variance:
             self.out_features += 1
             self.radius = base._sphere.radius(self.out_features)
@@ -66,5 +69,8 @@ class InputScaling(torch.nn.Module):
         if x.size(-1) != self.in_features:
             raise ValueError(f"x has {x.size(-1)} features, but the network was built for {self.in_features}.")
         x = x if self.active_dims is None else x.index_select(-1, self.active_dims)
-        x = (x.to(self.lengthscale.dtype) - getattr(self, "origin", 0.0)) / self.lengthscale
+        x, origin = x.to(self.lengthscale.dtype), getattr(self, "origin", 0.0)
+        if self.preprocessing is not None:
+            return self.preprocessing(x, origin, self.lengthscale)
+        x = (x - origin) / self.lengthscale
         return x if self.radius is None else lift_to_sphere(x, self.radius)

@@ -41,9 +41,7 @@ def trained_names(network: nn.Module, train: Train, x: Tensor) -> list[str]:
 
 def readout_names(network: nn.Module, x: Tensor) -> list[str]:
     names = [name for name, each in tensors_of(network).items() if isinstance(each, nn.Parameter)]
-    if not (used := linearize(network, names).names_in_order_of_use(x)):
-        raise ValueError("The module uses no parameters. Pass one that does.")
-    return [name for name in names if name.rpartition(".")[0] == used[-1].rpartition(".")[0]]
+    return linearize(network, names).readout_names(x)
 
 
 def linearize(network: nn.Module, names: list[str]) -> Linearization:

@@ -8,6 +8,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.nn.functional import linear
 
+from .._network.uniform import uniform_like
 from .._saved import Saved
 from .._support.checks import Train, check_choice, check_count
 from .._support.memory import require_memory
@@ -65,8 +66,12 @@ class Network(Saved, torch.nn.Module):
         variances = base.weight_variance, base.bias_variance, base.input_variance
         self._matrices = list(map(Matrix.of, layers, *(each[0].expand(len(layers)).tolist() for each in variances)))
         self.weights = torch.nn.ParameterList()
-        for matrix, shape in zip(self._matrices, self._shapes(width), strict=True):
+        for layer, matrix, shape in zip(layers, self._matrices, self._shapes(width), strict=True):
             normal = torch.randn(shape, generator=generator, dtype=base.dtype, device=base.device)
+            if layer.has_uniform_weight:
+                normal[:, : layer.fan_in] = uniform_like(normal[:, : layer.fan_in])
+            if layer.has_uniform_bias:
+                normal[:, -1] = uniform_like(normal[:, -1])
             self.weights.append(normal.mul_(matrix.by_column("std", normal)))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -129,5 +134,5 @@ class Network(Saved, torch.nn.Module):
         return linear(inputs, weights)
 
     def _run(self, x: Tensor, multiply: Callable[[int, Tensor], Tensor]) -> Tensor:
-        rows = self.scaling(x).reshape(-1, self.scaling.out_features)
+        rows = self.scaling(x).flatten(0, -2)
         return run_network(self._description, self._matrices, rows, multiply)

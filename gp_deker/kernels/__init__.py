@@ -2,6 +2,7 @@
 
 from ._deker import DEKERKernel
 from ._empirical import EmpiricalNTKernel
+from ._monte_carlo import MonteCarloKernel
 from ._nngp_and_ntk import NNGPKernel, NTKernel
 
-__all__ = ["DEKERKernel", "EmpiricalNTKernel", "NNGPKernel", "NTKernel"]
+__all__ = ["DEKERKernel", "EmpiricalNTKernel", "MonteCarloKernel", "NNGPKernel", "NTKernel"]

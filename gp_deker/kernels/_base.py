@@ -15,6 +15,7 @@ from .._engine import dense
 from .._engine.derivatives import batch_shape_of
 from .._engine.matrix_free import MatrixFreeOperator, OperatorPlan
 from .._engine.policy import Evaluation, choose_runner, is_too_large_to_store
+from .._network.preprocessing import Preprocessing
 from .._numerics.sphere import Sphere
 from .._numerics.stages import EAGER
 from .._recursions.inspection import FixedPointReport, inspect_fixed_point
@@ -122,6 +123,10 @@ class RecursiveKernel(ParameterizedKernel):
         raise NotImplementedError
 
     @property
+    def _preprocessing(self) -> Preprocessing | None:
+        return None
+
+    @property
     def _sphere(self) -> Sphere | None:
         return self._SPHERE if self._constant_variance else None
 
@@ -164,7 +169,8 @@ class RecursiveKernel(ParameterizedKernel):
         self, train_inputs: Any, train_prior_dist: MultivariateNormal, train_labels: Tensor, likelihood: Any
     ) -> ExactPredictionStrategy:
         x = train_prior_dist.lazy_covariance_matrix.x1
-        warn_if_uncentred(x - self.origin, self._feature_lengthscale)
+        if self._preprocessing is None:
+            warn_if_uncentred(x - self.origin, self._feature_lengthscale)
         if not self._is_homogeneous:
             warn_if_collapsed(x, self._feature_lengthscale)
         return ExactPredictionStrategy(train_inputs, train_prior_dist, train_labels, likelihood)
@@ -274,9 +280,13 @@ class RecursiveKernel(ParameterizedKernel):
         # Loading Monte Carlo samples batches only the hyperparameters that have priors.
         hyperparameters = _same_batch(hyperparameters, self._batch_shape)
         sides = [x.to(dtype) for x in ([x1] if interchangeable(x1, x2) else [x1, x2])]
-        if (origin := hyperparameters.pop("origin", None)) is not None:
+        origin, preprocess = hyperparameters.pop("origin", None), self._preprocessing
+        if origin is not None and preprocess is None:
             sides = [x - origin for x in sides]
         lengthscale = without_collapse(hyperparameters["lengthscale"], sides[0], sides[-1], self._is_homogeneous)
+        if preprocess is not None:
+            sides = [preprocess(x, 0.0 if origin is None else origin, lengthscale) for x in sides]
+            lengthscale = torch.ones_like(lengthscale[..., :1])
         return sides[0], sides[-1], hyperparameters | {"lengthscale": lengthscale}
 
     def _active_columns(self, x1: Tensor, x2: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .._network.from_torch.draws import check_are_draws
+from .._network.description import Description
+from .._network.from_torch.draws import bias_estimates, uniform_layers, weight_variances
 from .._network.from_torch.reader import Reading
 from .._saved import saved_as
 from ._hyperparameter import Hyperparameter
@@ -51,20 +52,25 @@ class Start(NamedTuple):
 
 
 @torch.no_grad()
-def starting_variances(reading: Reading, weight: LayerValues | None, bias: LayerValues | None) -> Start:
-    """What is left out is estimated from the module's own weights."""
+def with_estimates(
+    reading: Reading, weight: LayerValues | None, bias: LayerValues | None
+) -> tuple[Description, LayerValues, LayerValues]:
+    """What is left out is estimated from the module's own parameters, and then so is their distribution."""
     description, parameters, _ = reading
-    names = description.names_of_weights
-    has_bias = torch.tensor([each.bias is not None for each in parameters], device="cpu")
-    if weight is None:
-        weight = [each.weight[0].numel() * _mean_square(each.weight) for each in parameters]
-        for name, estimate in zip(names, weight, strict=True):
-            if not 0 < estimate < torch.inf:
-                raise ValueError(f"The weights of {name!r} have the variance {estimate}. Pass weight_variance=...")
-        check_are_draws(description, parameters, "weight")
+    biases = None
     if bias is None:
-        check_are_draws(description, parameters, "bias")
-        bias = [0.0 if each.bias is None else _mean_square(each.bias) for each in parameters]
+        biases = bias_estimates(description, parameters)
+        bias = [each.variance for each in biases]
+    if weight is None:
+        weight = weight_variances(description, parameters)
+        description = description.changed(uniform_layers(description, parameters, biases))
+    means = {place: {"bias_mean": each.mean} for place, each in zip(description.weights, biases or (), strict=False)}
+    return description.changed(means), weight, bias
+
+
+def starting_variances(description: Description, weight: LayerValues, bias: LayerValues) -> Start:
+    names = description.names_of_weights
+    has_bias = torch.tensor([each.has_bias for each in description.weights.values()], device="cpu")
     weights, biases = _checked("weight_variance", weight, names), _checked("bias_variance", bias, names)
     if biases.dim() == 0:
         biased = has_bias & (biases != 0)
@@ -76,15 +82,11 @@ def starting_variances(reading: Reading, weight: LayerValues | None, bias: Layer
     return Start(torch.atleast_1d(weights), biases[..., biased], tuple(biased.tolist()), bool(biased.any()))
 
 
-def _mean_square(parameter: Tensor) -> float:
-    return parameter.cpu().double().square().mean().item()
-
-
 def _checked(name: str, value: Any, layers: list[str]) -> Tensor:
     tensor = Hyperparameter.as_tensor(name, value).clone(memory_format=torch.contiguous_format)
     if tensor.dim() and tensor.size(-1) != len(layers):
         raise ValueError(
-            f"{name} has {tensor.size(-1)} entries, but the module runs {len(layers)} Linear and convolution layers: "
+            f"{name} has {tensor.size(-1)} entries, but the module runs {len(layers)} layers of weights: "
             f"{layers}. Pass one number, or one for each of them."
         )
     return tensor

@@ -14,6 +14,8 @@ from typing_extensions import Self
 from .._engine.policy import Evaluation
 from .._network.description import Description
 from .._network.from_torch.reader import read_module
+from .._network.from_torch.refusals import RefusalError, sampling_remedy
+from .._network.preprocessing import Preprocessing
 from .._numerics.sphere import Sphere
 from .._recursions.lowering import recursion_of
 from .._recursions.positions.recursion import AnyRecursion
@@ -31,7 +33,7 @@ from ..activations import Activation
 from ..activations._elementwise import ActivationLike, as_activation
 from ._base import SOLVABLE_MARGIN, RecursiveKernel, UnsolvableError
 from ._hyperparameter import Hyperparameter, Value
-from ._layer_variances import BiasVariances, LayerValues, starting_variances
+from ._layer_variances import BiasVariances, LayerValues, starting_variances, with_estimates
 from ._parameters import in_words
 from ._starting_values import critical_weight_variance, default_bias_variance
 
@@ -126,13 +128,14 @@ class NetworkKernel(RecursiveKernel):
     ) -> Self:
         """The kernel of a torch module whose hidden layers are infinitely wide. It keeps no reference to the module.
 
-        :param module: Made of ``Linear``, ``Conv1d``, ``Conv2d``, average pooling, ``LayerNorm``, elementwise
-            activations, reshapes and sums of branches. Anything else is refused by name.
+        :param module: Made of the layers that have a limit, which the manual lists. Anything else is refused by name,
+            and has a :class:`MonteCarloKernel`.
         :param input_shape: Of one input, without the batch dimension. A row is one input, flattened.
         :param weight_variance: The start of ``fan_in`` times the weights' variance. One number is one parameter for
-            all layers, and a list has one for each ``Linear`` and convolution, in the order in which they run. By
-            default each layer's is estimated from its weights.
-        :param bias_variance: The same for the biases. A list has 0 for a layer without one.
+            all layers, and a list has one for each layer of weights, in the order in which they run. By default
+            each layer's is estimated from its weights, and a first layer with few inputs may be found to be uniform.
+        :param bias_variance: The same for the biases. A list has 0 for a layer without one. By default a
+            bias's mean is read too.
         :param parameterization: ``"standard"`` gives the tangent kernel that ``torch.optim.SGD`` sees in the module
             as it stands. ``"ntk"`` gives that of standard normal weights, which does not depend on the widths.
         :param ard_num_dims: The number of channels or of features.
@@ -148,10 +151,14 @@ class NetworkKernel(RecursiveKernel):
         """
         check_choice("parameterization", parameterization, Parameterization)
         shape = check_shape("input_shape", input_shape)
-        reading, self = read_module(check_module(module), shape), cls.__new__(cls)
-        _check_columns(shape, reading.description.channel_axis, ard_num_dims, active_dims)
-        start = starting_variances(reading, weight_variance, bias_variance)
-        self._module = reading.description.parameterized(start.biased, is_standard=parameterization == "standard")
+        try:
+            reading, self = read_module(check_module(module), shape), cls.__new__(cls)
+            description, weight_variance, bias_variance = with_estimates(reading, weight_variance, bias_variance)
+        except RefusalError as error:
+            raise ValueError(f"{error}{sampling_remedy(shape, tangent=cls._train is not None)}") from error.__cause__
+        _check_columns(shape, description.channel_axis, ard_num_dims, active_dims)
+        start = starting_variances(description, weight_variance, bias_variance)
+        self._module = description.parameterized(start.biased, is_standard=parameterization == "standard")
         self._depth, self._lists_biases = len(start.biased) - 1, start.lists_biases
         self._tangent_refusals = reading.tangent_refusals
         self.evaluation, self.matrix_free, self.progress = evaluation, matrix_free, progress
@@ -200,8 +207,12 @@ class NetworkKernel(RecursiveKernel):
     @property
     def _recursion(self) -> AnyRecursion:
         if self._train is not None and (refusal := self._tangent_refusals.get(self._train)):
-            raise ValueError(refusal)
+            raise ValueError(refusal + sampling_remedy(self.input_shape or (), tangent=True))
         return recursion_of(self._description, self._train, bool(self.progress), self._sphere)
+
+    @property
+    def _preprocessing(self) -> Preprocessing | None:
+        return None if self._module is None else self._module.preprocessing
 
     @property
     def _is_homogeneous(self) -> bool:
@@ -249,16 +260,27 @@ class NetworkKernel(RecursiveKernel):
     def _structure(self) -> dict[str, str]:
         if self._module is None:
             return self._settings()
+        steps = self._module.preprocessing
         return self._settings() | {
-            "layers": f"[{', '.join(self._module.lines())}]",
+            **({} if steps is None else {"preprocessing": f"[{steps}]", "constants": steps.checksum}),
+            "layers": f"[{', '.join(self._module.with_drawn({}).lines())}]",
             "biased": str([int(each.biased) for each in self._module.weights.values()]),
             "positions": self._module.checksum_of_positions(),
         }
 
+    @property
+    def _drawn(self) -> dict[int, Any]:
+        return {} if self._module is None else self._module.drawn
+
+    def _load_drawn(self, drawn: dict[int, Any]) -> None:
+        if self._module is not None:
+            self._module = self._description = self._module.with_drawn(drawn)
+
     def extra_repr(self) -> str:
         layers = [] if self._module is None else list(zip(self._module.lines(), self._module.nodes, strict=True))
         lines = [f"{i}: {line}" + (f"  # {node.name}" if node.name else "") for i, (line, node) in enumerate(layers)]
-        return "\n".join([in_words(self._settings()), self._values_in_words(), *lines])
+        steps = [f"Preprocessing({self._preprocessing})"] * (self._preprocessing is not None)
+        return "\n".join([in_words(self._settings()), self._values_in_words(), *steps, *lines])
 
     def _check_equilibrium_exists(self, input_variance: Value | None) -> None:
         if type(self).input_variance.is_removed_by(input_variance):

@@ -26,7 +26,7 @@ from .._support.memory import require_memory
 from ..activations import Activation
 from ._hyperparameter import Hyperparameter, Value, learnable_value
 
-_STATE_FORMAT = 1
+_STATE_FORMAT = 2
 # Other libraries' names that are too unlike ours to be taken for a misspelling.
 _FOREIGN_NAMES = {"W_std": "weight_variance", "b_std": "bias_variance"}
 
@@ -112,6 +112,14 @@ class ParameterizedKernel(Saved, Kernel):
         """The constructor arguments that saved hyperparameters are meaningless without."""
         raise NotImplementedError
 
+    @property
+    def _drawn(self) -> dict[int, Any]:
+        """What a state holds besides the hyperparameters, and loads with them. Format 1 has none of it."""
+        return {}
+
+    def _load_drawn(self, drawn: dict[int, Any]) -> None:
+        pass
+
     def _activations(self) -> list[Activation]:
         """Those that :meth:`_structure` describes."""
         return []
@@ -181,11 +189,11 @@ class ParameterizedKernel(Saved, Kernel):
 
     def get_extra_state(self) -> Tensor:
         # BoTorch needs every entry of a state_dict to be a tensor.
-        text = json.dumps({"format": _STATE_FORMAT, "structure": self._structure()})
+        text = json.dumps({"format": _STATE_FORMAT, "structure": self._structure(), "drawn": self._drawn})
         return torch.tensor(list(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        """The structure is only compared, and that before anything is loaded."""
+        """It is read before anything is loaded, since a structure that differs has to stop that."""
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         key = f"{prefix}_extra_state"
@@ -202,6 +210,7 @@ class ParameterizedKernel(Saved, Kernel):
                     f"The state was saved from a kernel with {theirs}, but this one has {ours}. Build "
                     f"the same kernel or, to reuse the values anyway, delete {key!r} and load with strict=False."
                 )
+            self._load_drawn({int(place): each for place, each in saved.get("drawn", {}).items()})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

@@ -139,7 +139,10 @@ def test_more_equal_layers_of_a_module_need_no_more_formulas(parameterization, m
     x, counts = torch.randn(9, 7), []
     for depth in (8, 20):
         monkeypatch.setattr(recorder, "_FORMULAS", EqualityCache(size=1000))
-        kernel, results = NTKernel.from_module(stack(depth), 7, parameterization=parameterization), []
+        kernel = NTKernel.from_module(
+            stack(depth), 7, parameterization=parameterization, weight_variance=[2.0] * (depth + 1)
+        )
+        results = []
         for kernel.evaluation in ("compiled", "eager"):
             results.append((values := dense(kernel, x), *gradients(values, list(kernel.parameters()))))
         torch.testing.assert_close(*results, rtol=1e-9, atol=1e-12)

@@ -272,3 +272,11 @@ def random_before_zeros():
 def test_what_is_no_function_of_a_row_is_refused(build, message):
     with pytest.raises(ValueError, match=message):
         dense(EmpiricalNTKernel(build().double()), torch.arange(16.0).view(4, 4) % 5)
+
+
+@pytest.mark.parametrize("norm", [lambda: nn.LayerNorm(5), lambda: nn.InstanceNorm1d(4, affine=True)])
+def test_input_gradients_through_the_gain_of_a_norm(norm):
+    kernel = EmpiricalNTKernel(
+        nn.Sequential(nn.Linear(3, 5), norm(), nn.Tanh(), nn.Flatten(), nn.Linear(20, 1)), (4, 3)
+    )
+    assert torch.autograd.gradcheck(lambda x: dense(kernel, x), torch.randn(2, 12, requires_grad=True), fast_mode=True)

@@ -150,7 +150,7 @@ def test_the_kernel_has_the_modules_precision_and_its_exact_variances():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"weight_variance": [1.0, 1.0]}, r"2 entries.*3 Linear.*\['0', '3', '7'\]"),
+        ({"weight_variance": [1.0, 1.0]}, r"2 entries.*3 layers of weights.*\['0', '3', '7'\]"),
         ({"weight_variance": [1.0, -1.0, 1.0]}, "finite and positive"),
         ({"bias_variance": [0.1, 0.1, 0.1]}, "'3' a variance, but it has no bias"),
         ({"parameterization": "NTK"}, "Did you mean 'ntk'"),
@@ -169,7 +169,7 @@ def test_bad_arguments(options, message):
 def test_zero_weights_and_frozen_modules_say_what_to_do():
     module = pooling_net()
     nn.init.zeros_(module[-1].weight)
-    with pytest.raises(ValueError, match=r"'7' have the variance 0.0. Pass weight_variance"):
+    with pytest.raises(ValueError, match=r"'7': its weight has the variance 0.0.*pass weight_variance"):
         NNGPKernel.from_module(module, SHAPE)
     with pytest.raises(ValueError, match="requires_grad_"):
         NTKernel.from_module(pooling_net().requires_grad_(False), SHAPE)

@@ -16,6 +16,7 @@ from ..support import assert_matches, dense
 from .support import SHAPE, Residual, Written, pooling_net, rows
 
 VARIANCES = {"weight_variance": 1.3, "bias_variance": 0.2}
+LOWER = torch.ones(4, 4, dtype=torch.float64).tril()
 
 
 def conv(channels=3, **options):
@@ -49,6 +50,13 @@ def on_pooled(function):
 
 def with_tail(*layers, features=48):
     return chain(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(features, 1))
+
+
+def holding(size, shape, function):
+    def forward(x, c, out, own):
+        return out(function(c(x), own[0]).relu().flatten(1))
+
+    return Written(forward, conv(2), nn.Linear(48, 1), nn.ParameterList([size * torch.randn(shape)]))
 
 
 def added_in_place(x, first, second, out):
@@ -106,6 +114,48 @@ SAME = {
     "a shortcut that skips positions": (
         with_tail(conv(2), Written(lambda h, c: c(h) - h[..., ::2, ::2], conv(stride=2)), features=12),
         with_tail(conv(2), Written(lambda h, c: F.avg_pool2d(h, 1, 2) + c(h), conv(stride=2)), features=12),
+    ),
+    "a concatenation with itself": (around(lambda h: torch.cat([h, h], 1).relu()[:, 1:4]), around(torch.relu)),
+    "circular padding by hand": (
+        with_tail(conv(2), Written(lambda h: torch.cat([h[..., -1:], h, h[..., :1]], -1)), conv(padding=(1, 0))),
+        with_tail(conv(2), nn.CircularPad2d((1, 1, 0, 0)), conv(padding=(1, 0))),
+    ),
+    "a gate": (
+        with_tail(nn.Conv2d(2, 6, 3, padding=1), nn.GLU(1), conv()),
+        with_tail(Written(lambda x, a, b: a(x) * b(x).sigmoid(), conv(2), conv(2)), conv()),
+    ),
+    "a matrix": (
+        around(lambda h: (torch.full((2, 4), 0.25) @ h).relu(), 24),
+        around(lambda h: F.interpolate(h.mean(2, keepdim=True), (2, 4)).relu(), 24),
+    ),
+    **{
+        name: (around(lambda h, f=spelling: f(h).relu()), around(lambda h: (h @ LOWER.T).relu()))
+        for name, spelling in {
+            "a cumulative sum": lambda h: h.cumsum(-1),
+            "a fixed linear layer": lambda h: F.linear(h, LOWER.float()),
+            "einsum": lambda h: torch.einsum("...j,ij->...i", h, LOWER),
+            "a sparse matrix": lambda h: torch.sparse.mm(LOWER.to_sparse(), h.reshape(-1, 4).T).T.reshape(h.shape),
+            "a map and its source": lambda h: 3 * h + h @ (LOWER.T - 3 * torch.eye(4)),
+            "gains for positions": lambda h: h @ (LOWER.T * LOWER.sum(1)) / LOWER.sum(1),
+        }.items()
+    },
+    "a layer norm over positions": (
+        with_tail(nn.LayerNorm(SHAPE), conv(2), nn.LayerNorm([3, 4, 4])),
+        with_tail(nn.GroupNorm(1, 2), conv(2), nn.GroupNorm(1, 3)),
+    ),
+    "a gain from zeros": (holding(0.0, (3, 1, 1), lambda h, p: h * (2 + p)), around(lambda h: 2 * h.relu())),
+    "a table of zeros": (holding(0.0, (3, 4, 5), lambda h, p: h + p[..., 1:]), holding(1.0, (3, 4, 4), torch.add)),
+    "a line before a norm": (
+        around(lambda h: F.group_norm(h + 1, 1).relu()),
+        around(lambda h: F.group_norm(h, 1).relu()),
+    ),
+    "a gain for each channel": (
+        around(lambda h: (h * torch.full((3, 1, 1), 2.0)).tanh()),
+        around(lambda h: (2 * h).tanh()),
+    ),
+    "a line after a pool": (
+        around(lambda h: 2 * F.avg_pool2d(h.relu(), 2) + 1, 12),
+        around(lambda h: F.avg_pool2d(h.relu() * 2 + torch.ones(3, 1, 1), 2), 12),
     ),
     "unused layers": (
         Written(lambda x, c, out, spare: [spare(x), flat(x, c, out)][1], conv(2), nn.Linear(48, 1), conv(2)),
@@ -169,6 +219,11 @@ def second(layer, **options):
     return with_tail(conv(2), layer, **options)
 
 
+def trained(norm):
+    norm(torch.randn(2, 3, 4, 4))
+    return norm
+
+
 def tied():
     module = with_tail(conv(2), conv(), conv())
     module[2].weight = module[1].weight
@@ -178,24 +233,70 @@ def tied():
 REFUSED = {
     "max pooling": (second(nn.MaxPool2d(2)), r"'1' \(MaxPool2d\).*average pooling"),
     "max function": (second(Written(lambda h: F.max_pool2d(h, 2))), r"'1' \(Written\).*max_pool2d.*average pooling"),
-    "batch norm": (second(chain(nn.Identity(), nn.BatchNorm2d(3))), r"'1.1' \(BatchNorm2d\).*LayerNorm"),
     "attention": (
         second(Written(lambda h, a: a(h, h, h)[0], nn.MultiheadAttention(4, 1))),
         r"'1.layers.0' \(MultiheadAttention\).*convolution",
     ),
+    "a trained batch norm": (
+        second(chain(nn.Identity(), trained(nn.BatchNorm2d(3)))),
+        r"'1.1' \(BatchNorm2d\).*trained",
+    ),
+    "statistics of the batch": (second(nn.BatchNorm2d(3, track_running_stats=False)), r"'1'.*mixes the rows"),
+    "instance norm": (second(nn.InstanceNorm2d(3)), r"'1' \(InstanceNorm2d\).*GroupNorm"),
+    "groups of one channel": (second(nn.GroupNorm(3, 3)), r"'1' \(GroupNorm\).*each channel by itself"),
+    "a norm over positions alone": (second(nn.LayerNorm(4)), r"'1' \(LayerNorm\).*each channel by itself"),
+    "a norm of a crop": (second(Written(lambda h: F.group_norm(h[..., 1:], 1))), "uneven parts"),
+    "an activation after a norm of one": (second(chain(nn.ReLU(), nn.GroupNorm(1, 3))), r"'2'.*not Gaussian"),
+    "an activation after uneven gains": (
+        second(Written(lambda h, c: h * c.bias[:, None, None], conv())),
+        "not Gaussian",
+    ),
+    "a norm after uneven gains": (
+        second(Written(lambda h: F.group_norm(h * torch.arange(3.0).view(3, 1, 1), 1))),
+        "differ between channels",
+    ),
+    "gains for positions": (
+        second(Written(lambda h: h * torch.arange(16.0).view(4, 4))),
+        "differ between the positions",
+    ),
+    "a fixed table of positions": (
+        second(Written(lambda h: h + torch.arange(48.0).view(3, 4, 4))),
+        "between the positions",
+    ),
+    "an activation of a product": (second(Written(lambda h, c: h * c(h), conv())), r"'2' \(ReLU\).*not Gaussian"),
+    "dependent factors": (second(Written(lambda h: h * h.roll(1, 2))), r"'1'.*multiplies.*not independent"),
+    "overlapping halves": (second(Written(lambda h: h[:, :2] * h[:, 1:])), "not independent"),
+    "a gate of one channel": (second(Written(lambda h, c: h * c(h), nn.Conv2d(3, 1, 1))), "do not line up"),
+    "a quotient": (second(Written(lambda h, c: h / c(h), conv())), "joins two branches with truediv"),
+    "branches side by side": (second(Written(lambda h, c: torch.cat([h, c(h)], 2), conv())), "along their positions"),
+    "a part of concatenated inputs": (
+        Written(lambda x, a, b: b(torch.cat([a(x), x], 1)[:, :4]), conv(2), conv(4)),
+        "some of the channels",
+    ),
+    "concatenated outputs": (
+        Written(lambda x, a, b: torch.cat([a(x), b(x)], 1), pooling_net(), pooling_net()),
+        "End the module",
+    ),
+    "a matrix over the channels": (
+        second(Written(lambda h: torch.einsum("ij,bjhw->bihw", torch.eye(3), h))),
+        "fixed matrix",
+    ),
+    "a matrix that trains": (second(Written(lambda h, a: h @ a.weight, nn.Linear(4, 4))), "fixed matrix"),
+    "statistics of the inputs": (with_tail(Written(lambda x: x - x.mean(0)), conv(2)), r"'0'.*mixes the rows"),
+    "inputs of other rows": (with_tail(Written(lambda x: x * x.flip(0)), conv(2)), r"'0'.*mixes the rows"),
+    "random inputs": (with_tail(Written(lambda x: x + torch.randn_like(x)), conv(2)), r"'0'.*cannot be repeated"),
+    "a parameter on the inputs": (
+        with_tail(Written(lambda x, c: x * c.bias[:2, None, None], conv()), conv(2)),
+        "to the inputs",
+    ),
+    "computed first weights": (with_tail(nn.utils.parametrizations.weight_norm(conv(2))), r"'0'.*plain nn.Parameter"),
     "recurrence": (second(nn.GRU(4, 4)), r"'1' \(GRU\).*Conv1d"),
     "a layer called twice": (second(Written(lambda h, c: c(c(h)), conv())), r"'1.layers.0'.*shares.*layer of its own"),
     "tied weights": (tied(), r"'2' \(Conv2d\).*shares"),
     "two activations": (second(nn.Tanh()), r"'2' \(ReLU\).*not Gaussian.*Linear or a convolution"),
     "activation after a pool": (second(chain(nn.ReLU(), nn.AvgPool2d(1, 2))), r"'2' \(ReLU\).*not Gaussian"),
     "activation after a sum": (second(chain(nn.ReLU(), Residual(conv()))), r"'2' \(ReLU\).*not Gaussian"),
-    "activation on the inputs": (with_tail(), r"'0' \(ReLU\).*not Gaussian"),
-    "shifted inputs": (with_tail(Written(lambda x: x - 0.5), conv(2)), r"'0' \(Written\).*inputs.*beforehand"),
-    "norm after an activation": (second(chain(nn.ReLU(), nn.LayerNorm(4))), r"'1.1' \(LayerNorm\).*not Gaussian"),
-    "norm over positions": (second(nn.LayerNorm([3, 4, 4])), r"'1' \(LayerNorm\).*over positions.*Permute"),
     "control flow": (second(Written(lambda h: h if h.sum() > 0 else -h)), r"'1' \(Written\).*control flow.*Sequential"),
-    "a product": (second(Written(lambda h, c: h * c(h), conv())), r"'1' \(Written\).*with mul.*add them"),
-    "a concatenation": (second(Written(lambda h: torch.cat([h, h], 1))), r"cat.*add the results"),
     "dependent branches": (second(Written(lambda h: h + F.avg_pool2d(h, 3, 1, 1))), r"not independent"),
     "a skip from the inputs": (with_tail(Residual(nn.Conv2d(2, 2, 1))), r"'0' \(Residual\).*Start with"),
     "misaligned branches": (
@@ -204,11 +305,10 @@ REFUSED = {
     ),
     "groups": (second(conv(groups=3)), r"groups=3"),
     "a learnable slope": (second(nn.PReLU()), r"LeakyReLU"),
-    "a parameter": (second(Written(lambda h, c: h * c.bias[:, None, None], conv())), r"parameter"),
     "computed weights": (second(nn.utils.parametrizations.weight_norm(conv())), r"'1'.*plain nn.Parameter"),
     "lazy weights": (second(nn.LazyConv2d(3, 1)), r"'1' \(LazyConv2d\).*Call the module once"),
     "softmax": (chain(*pooling_net(), nn.LogSoftmax(-1)), r"'8' \(LogSoftmax\).*logits"),
-    "a cumulative sum": (second(Written(lambda h: h.cumsum(-1))), r"cumsum.*neither elementwise"),
+    "a cumulative product": (second(Written(lambda h: h.cumprod(-1))), r"cumprod.*neither elementwise"),
     "a logarithm": (around(torch.log), r"log\(z\).*not finite"),
     "a stopped gradient": (second(Written(lambda h: h.detach())), r"stops the gradient"),
     "a mask": (second(Written(lambda h: h[h > 0])), r"getitem.*neither elementwise"),
@@ -233,5 +333,6 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_has_no_limit_is_refused_with_its_name_and_a_substitute(name):
     module, message = REFUSED[name]
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as refusal:
         NNGPKernel.from_module(module, SHAPE)
+    assert ("MonteCarloKernel(make_module, (2, 4, 4))" in str(refusal.value)) == ("input_shape" not in message)

@@ -177,18 +177,9 @@ REFUSED = {
         "shares the memory",
     ),
     "a view of other weights": (partial(changed, shared), r"'layers.2'.*shares the memory.*'layers.1'"),
-    "a constant bias": (
-        partial(changed, lambda a, b, c: nn.init.ones_(b.bias)),
-        r"'layers.1'.*constant 1.*bias_variance=",
-    ),
-    "a bias with a mean": (
-        partial(changed, lambda a, b, c: nn.init.uniform_(a.bias), width=99),
-        r"bias has the mean 0\.\d",
-    ),
     "identity weights": (partial(changed, lambda a, b, c: nn.init.eye_(b.weight)), "constant 1.*weight_variance="),
     "copied layers": (copied_layers, r"'2'.*copy of that of '0'"),
-    "a gain": (partial(normalized, weight=5.0), r"'1' \(LayerNorm\).*gain.*product with a number"),
-    "a shift": (partial(normalized, bias=0.3), r"'1' \(LayerNorm\).*shift"),
+    "a gain of zero": (partial(normalized, weight=0.0), r"'1' \(LayerNorm\).*gain of zero"),
 }
 
 
@@ -203,9 +194,16 @@ def test_a_constant_bias_is_taken_in_the_readout_or_with_a_variance_of_ones_own(
     nn.init.constant_(last.bias, 2.0)
     assert_matches(dense(NNGPKernel.from_module(last, 4, weight_variance=4), x), x @ x.T + 4)
     actual, expected = (
-        NNGPKernel.from_module(each, 4, **VARIANCES) for each in (REFUSED["a constant bias"][0](), net(plain))
+        NNGPKernel.from_module(each, 4, **VARIANCES)
+        for each in (changed(lambda a, b, c: nn.init.ones_(b.bias)), net(plain))
     )
     assert_matches(dense(actual, x), dense(expected, x))
+
+
+def test_a_gain_of_five_gives_25_times_the_covariance():
+    x, options = torch.randn(3, 4), {"weight_variance": 1, "bias_variance": [1, 0]}
+    plain, large = (dense(NNGPKernel.from_module(normalized(weight=gain), 4, **options), x) for gain in (1.0, 5.0))
+    assert_matches(large, 25 * plain.detach())
 
 
 def with_a_factor():

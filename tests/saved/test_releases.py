@@ -20,14 +20,22 @@ from gp_deker._solvers.posterior import CholeskyPosterior
 from gp_deker.activations import LeakyReLU
 
 from ..support import OLDER_GPYTORCH, ROOT, assert_matches, dense
+from . import drawn_cases, later_cases
 from .cases import TEST, as_arrays
-from .later_cases import CASES, MODULES
+from .later_cases import MODULES
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.InconsistentVersionWarning", "ignore:Elementwise.*accurate only"
 )
 FOLDER = Path(__file__).parent
-FILES = {"first": "objects_format_1", "second": "objects_a5916a1", "format 2": "regressors_format_2"}
+CASES = later_cases.CASES | drawn_cases.CASES
+FILES = {
+    "first": "objects_format_1",
+    "second": "objects_a5916a1",
+    "format 2": "regressors_format_2",
+    "misread": "misread_a5916a1",
+    "format 4": "objects_format_4",
+}
 SAVED = {
     (release, name): entry
     for release, file in FILES.items()
@@ -94,6 +102,12 @@ def test_a_new_pickle_names_nothing_private_but_the_loader(name):
     assert private_names(saved) - {"gp_deker.botorch._KernelFeatures"} <= {"gp_deker._saved.load"}
     for actual, expected in zip(*(as_arrays(case.read(each)) for each in (pickle.loads(saved), built)), strict=True):
         assert_matches(torch.tensor(actual), expected, case.tolerance)
+
+
+def test_a_module_that_was_misread_has_other_values_until_its_state_is_loaded():
+    kernel, saved = CASES["misread ntk"].build(), SAVED["misread", "misread ntk"]
+    kernel.load_state_dict({key: t for key, t in saved["state_dict"].items() if key != "_extra_state"}, strict=False)
+    assert dense(kernel, TEST).max() > 2 * saved["values"][0].max()
 
 
 def test_the_files_hold_every_class_that_can_be_saved():

@@ -56,6 +56,14 @@ class Expression:
         slopes = self(z) / z
         return float(slopes[0]) if torch.allclose(slopes, slopes[0], rtol=1e-14, atol=0) else None
 
+    def line(self) -> "Line | None":
+        """Its coefficients, if the function is ``a·z + b``."""
+        z = _probe()
+        intercept, values = float(self(z.new_zeros(1))), self(z).double()
+        slope = (float(values[-1]) - intercept) / float(z[-1])
+        fits = ((values - slope * z - intercept).abs() <= 1e-14 * (abs(slope * z) + abs(intercept))).all()
+        return Line(slope, intercept) if fits else None
+
     def factored(self) -> "Factored":
         """Without its factors, ``2·relu(z/3)`` is found to have a closed form."""
         if (slope := self.slope()) is not None:
@@ -92,6 +100,11 @@ class Expression:
 
 
 VARIABLE = Expression()
+
+
+class Line(NamedTuple):
+    slope: float
+    intercept: float
 
 
 class Factored(NamedTuple):

@@ -1,7 +1,9 @@
 """Following a node's units through reshapes, permutations and slices, by doing the same to their numbers."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,12 +44,17 @@ class Units(NamedTuple):
 
 
 class Picture(NamedTuple):
-    """How a ``rows x channels x height x width`` tensor lies in a node."""
+    """How a ``rows x channels x height x width`` tensor lies in a node.
+
+    A sequence has a height of 1, and a volume's planes lie one below the other.
+    """
 
     #: For the tensor's height and its width: the node's position for each index, or ``PADDING``.
     positions: tuple[Tensor, Tensor]
     #: Whether the tensor's height runs along the node's width.
     transposed: bool
+    #: The node's channel for each of the tensor's.
+    channels: Tensor
 
     @classmethod
     def of(cls, numbers: Tensor, units: Units) -> "Picture":
@@ -59,21 +66,23 @@ class Picture(NamedTuple):
             if is_sorted and _varies_only(first, 2) and _varies_only(second, 3):
                 vertical, horizontal = (torch.full_like(each, PADDING, dtype=torch.int64) for each in (lines, columns))
                 vertical[lines], horizontal[columns] = first[0, 0, :, 0], second[0, 0, 0]
-                return cls((vertical, horizontal), bool(transposed))
+                return cls((vertical, horizontal), bool(transposed), at.channel[0, :, 0, 0])
         raise NoLimitError(
             "takes channels for positions, or the other way round, which ties the network to one width. Keep the "
             "channels in a dimension of their own until the Flatten."
         )
 
-    def read_by(self, maps: Maps, units: Units) -> Maps:
-        """Maps of the tensor's two axes, as maps of the node's."""
+    def read_by(self, axes: Sequence[AxisMap], units: Units) -> Maps:
+        """Maps of the tensor's dimensions, as maps of the node's two axes."""
+        maps = (AxisMap.identity(1), *axes) if len(axes) == 1 else (reduce(_stacked, axes[:-1]), axes[-1])
         sizes = (units.width, units.height) if self.transposed else (units.height, units.width)
         first, second = map(_composed, maps, self.positions, sizes)
         return (second, first) if self.transposed else (first, second)
 
-    def numbers_of(self, result: Units) -> Tensor:
-        """The units of a node that has read this one, laid out in the same way."""
-        return result.numbers().permute((0, 3, 2, 1) if self.transposed else (0, 3, 1, 2)).contiguous()
+    def numbers_of(self, result: Units, axes: Sequence[AxisMap]) -> Tensor:
+        """The units of a node that has read this one by these maps, laid out in the same way."""
+        numbers = result.numbers().permute((0, 3, 2, 1) if self.transposed else (0, 3, 1, 2)).contiguous()
+        return numbers.view(ROWS, result.channels, *(each.targets for each in axes))
 
 
 class Reduction(NamedTuple):
@@ -99,6 +108,15 @@ class Reduction(NamedTuple):
             )
         return cls(tuple(values[:2]), tuple(summed[:2]), at)
 
+    @property
+    def channels(self) -> Tensor:
+        """Of the terms of one sum."""
+        return self.terms.channel.reshape(-1, self.terms.channel.size(-1))[0]
+
+    @property
+    def is_over_positions_alone(self) -> bool:
+        return not varies_in_sum(self.terms.channel) and len(self.terms.channel.unique()) > 1
+
     def maps(self, units: Units, *, power: float, pools: bool) -> Maps:
         """:param power: Each term has the weight 1 over this power of their count."""
 
@@ -123,6 +141,12 @@ def check_unpadded(numbers: Tensor) -> None:
         raise NoLimitError("reads padded zeros. Pad just before a convolution or a pooling.")
 
 
+def table_of(keys: Tensor, values: Tensor, size: int) -> Tensor | None:
+    """For each key below ``size``, the value that it has wherever it occurs. ``None`` if some key has several."""
+    table = values.new_zeros(size).index_put_((keys,), values)
+    return table if torch.equal(table[keys], values) else None
+
+
 def varies_in_sum(coordinate: Tensor) -> bool:
     return bool((coordinate != coordinate[..., :1]).any())
 
@@ -136,3 +160,13 @@ def _composed(reader: AxisMap, positions: Tensor, size: int) -> AxisMap:
     windows = positions[torch.tensor(reader.windows, device="cpu")]
     weights = torch.tensor(reader.weights, dtype=torch.float64, device="cpu") * (windows != PADDING)
     return AxisMap.of(size, windows.clamp_min(0), weights, pools=reader.pools)
+
+
+def _stacked(planes: AxisMap, lines: AxisMap) -> AxisMap:
+    def outer(combine: Callable[[Tensor, Tensor], Tensor], *tables: Any) -> Tensor:
+        one, two = (torch.tensor(each, dtype=torch.float64, device="cpu") for each in tables)
+        return combine(one[:, None, :, None], two[:, None]).flatten(2).flatten(0, 1)
+
+    windows = outer(lambda plane, line: plane * lines.size + line, planes.windows, lines.windows).long()
+    weights = outer(torch.mul, planes.weights, lines.weights)
+    return AxisMap.of(planes.size * lines.size, windows, weights, pools=planes.pools or lines.pools)

@@ -57,7 +57,10 @@ class Probe:
     def __init__(self, module: nn.Module, input_shape: tuple[int, ...]) -> None:
         self._module, self._generator = module, torch.Generator().manual_seed(0)
         #: The real run has one more than the reading, so that what depends on their number shows.
-        self.rows = self._random(ROWS + 1, *input_shape)
+        self.rows = self._random(ROWS + 1, *input_shape).sigmoid()
+        # Numbers between 0 and 2 suit a logarithm and are valid tokens. Neighbours get different ones.
+        self.rows.flatten(1)[::2, ::2] += 1
+        self.rows.flatten(1)[1::2, 1::2] += 1
         self._parameters: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
         self._addresses: set[int] = set()
@@ -76,9 +79,16 @@ class Probe:
     def saving(self) -> saved_tensors_hooks:
         """Autograd saves copies of all but the parameters, and so can follow any change in place."""
         return saved_tensors_hooks(
-            lambda each: each.detach() if each.data_ptr() in self._addresses else each.detach().clone(),
+            lambda each: (
+                each.detach() if each.is_sparse or each.data_ptr() in self._addresses else each.detach().clone()
+            ),
             lambda each: each,
         )
+
+    def fill_if_blank(self, weight: Tensor) -> None:
+        """Weights of zero would hide all that is before them."""
+        if not (is_finite(weight) and weight.any()):
+            weight.data.copy_(self._random(*weight.shape))
 
     def note_layer(self, weight: Tensor, scope: Scope, numbers: Tensor, output: Tensor) -> None:
         """Keep a layer's output in the reading and replace it, if its first dimension is the rows."""
@@ -117,9 +127,6 @@ class Probe:
         if id(tensor) in self._parameters:
             return self._parameters[id(tensor)]
         values = tensor.detach()
-        # Weights of zero would hide all that is before them.
-        if isinstance(tensor, nn.Parameter) and tensor.dim() > 1 and not (is_finite(values) and values.any()):
-            values = self._random(*tensor.shape)
         result = in_place_of(tensor, values.to("cpu", torch.float64 if values.is_floating_point() else None, copy=True))
         if isinstance(tensor, nn.Parameter):
             self._parameters[id(tensor)], self._originals[id(result)] = result, tensor
@@ -166,7 +173,8 @@ class _RealRun(TorchFunctionMode):
 
 def _sum_up(sums: dict[int, Tensor], parameter: Tensor) -> None:
     assert parameter.grad is not None
-    sums[id(parameter)] += torch.stack([parameter.grad.sum(), torch.linalg.vector_norm(parameter.grad, 1)])
+    gradient = parameter.grad.to_dense()
+    sums[id(parameter)] += torch.stack([gradient.sum(), torch.linalg.vector_norm(gradient, 1)])
     parameter.grad = None
 
 

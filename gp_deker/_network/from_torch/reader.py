@@ -10,14 +10,15 @@ from ..._support.checks import Train
 from ..._support.private_names import forget_backward_hooks
 from ...activations import Activation
 from ..description import Description
-from .builder import Content, Symbol
-from .calls import Call, overwrite
+from .calls import Call
+from .dispatch import meaning_of
 from .draws import check_own_memory
 from .places import ROWS
 from .probe import NeutralCalls, Probe
 from .refusals import CHANGES_A_PART, NoLimitError, Scope, check_layer, check_layer_count, check_positions
 from .rules import Parameters, Rules
 from .stand_in import StandIn
+from .symbols import Content, Symbol, overwrite
 
 
 class Reading(NamedTuple):
@@ -50,8 +51,9 @@ class _Reader:
         self._probe, self._input_shape = probe, input_shape
         # After an error, the last is the one that raised it.
         self._scopes = [Scope("", type(module))]
-        self.rules = Rules(input_shape, self._scopes[0])
         self._module = probe.new_module()
+        dtype = torch.float64 if all(each.dtype == torch.float64 for each in module.parameters()) else torch.float32
+        self.rules = Rules(probe.rows[:ROWS], self._scopes[0], self._module, dtype)
         for (name, layer), original in zip(self._module.named_modules(), module.modules(), strict=True):
             # A scripted module has switched its own methods for this off.
             nn.Module.register_forward_pre_hook(layer, partial(self._enter, name), prepend=True)
@@ -106,31 +108,42 @@ class _Reader:
         if not all(map(self._probe.holds, call.operands(nn.Parameter))):
             raise NoLimitError("uses a parameter that the module does not hold. Make its layer an attribute.")
         operands = call.operands(StandIn)
-        on_tensors = call.replaced(Tensor, _without_history).replaced(StandIn, lambda each: each.tensor)
         if call.tells_shape or (call.is_neutral and call.subject is not operands[0]):
-            return on_tensors.run_neutrally()
+            return self._on_tensors(call).run_neutrally()
         meaning = self._meaning_of(call, operands)
         if isinstance(meaning, ValueError) and call.is_in_place:
             raise _RefusedError(meaning)
+        if call.weight is not None:
+            self._probe.fill_if_blank(call.weight)
         try:
             with self._probe.saving():
-                tensor = on_tensors.run_neutrally()
+                tensor = self._on_tensors(call).run_neutrally()
         except Exception as error:
             raise _RefusedError(meaning if isinstance(meaning, ValueError) else self._misfit(error)) from error
         if isinstance(meaning, ValueError):
             if not isinstance(tensor, Tensor):
                 raise _RefusedError(meaning)
             return StandIn(self._read, meaning, tensor)
+        if isinstance(meaning, tuple):
+            return type(tensor)([*map(partial(self._result, call, operands[0]), meaning, tensor)])
         return self._result(call, operands[0], meaning, tensor)
 
-    def _meaning_of(self, call: Call, operands: list[StandIn]) -> Symbol | ValueError:
+    def _on_tensors(self, call: Call) -> Call:
+        def without_history(tensor: Tensor) -> Tensor:
+            """Whatever else the module computes from its parameters, the reading takes for a constant."""
+            is_known = isinstance(tensor, nn.Parameter) or any(tensor is each for each in self.rules.derived)
+            return tensor if is_known else tensor.detach()
+
+        return call.replaced(Tensor, without_history).replaced(StandIn, lambda each: each.tensor)
+
+    def _meaning_of(self, call: Call, operands: list[StandIn]) -> Symbol | tuple[Symbol, ...] | ValueError:
         for each in operands:
             if isinstance(each.meaning, ValueError):
                 return each.meaning
         self.rules.scope = self._scopes[-1]
         try:
             with torch.no_grad():
-                return call.replaced(StandIn, lambda each: each.meaning).meaning(self.rules)
+                return meaning_of(call.replaced(StandIn, lambda each: each.meaning), self.rules)
         except NoLimitError as error:
             return self.rules.scope.refusal(error)
         except (RuntimeError, IndexError, TypeError, AssertionError) as error:
@@ -165,8 +178,3 @@ class _Reader:
 
 class _RefusedError(Exception):
     """Carries a finished refusal out of the module's own code."""
-
-
-def _without_history(tensor: Tensor) -> Tensor:
-    """Whatever else the module computes from its parameters, the reading takes for a constant."""
-    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach()

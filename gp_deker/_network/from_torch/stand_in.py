@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .builder import Symbol
 from .calls import Call
 from .refusals import CHANGES_A_PART, NoLimitError
+from .symbols import Symbol
 
 _UNARY = "neg", "pos", "abs", "invert"
 _BINARY = "getitem", "eq", "ne", "lt", "le", "gt", "ge"

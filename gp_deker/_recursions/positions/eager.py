@@ -87,7 +87,7 @@ def _apply(node: SpatialNode, number: int, states: dict[int, Covariances], sides
     if sides.equal is not None:
         same_position = (one[0] == two[0]) & (one[1] == two[1])
         untied = (~(sides.equal & same_position.view(*same_position.shape, *[1] * sides.equal.dim()))).to(like.dtype)
-    return through_layers(node.layers, states[node.sources[0]], untied, left, right, sides.plain)
+    return through_layers(node.layers, [states[each] for each in node.sources], untied, left, right, sides.plain)
 
 
 def _move(routes: list[Route], values: Tensor) -> Tensor:

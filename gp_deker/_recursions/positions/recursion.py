@@ -20,7 +20,7 @@ from ..._support.memory import require_memory
 from ..._support.precision import full_precision
 from ..recursion import Recursion, Rows
 from .eager import Sides, evaluate
-from .nodes import Chain, Mix, SpatialNode, positions_first, positions_last
+from .nodes import Chain, Mix, SpatialNode, UnitMoments, positions_first, positions_last
 from .schedule import BlockSchedule, plan
 
 # Eager operations repay their overhead on groups of this many pairs.
@@ -54,6 +54,9 @@ class SpatialRecursion:
     progress: bool = field(compare=False)
     #: Whether a bias comes before every activation.
     biased: bool = False
+    #: Whether the inputs' row states have their means, and their loadings.
+    needs_means: bool = False
+    needs_loadings: bool = False
 
     equilibrium = None
     # The blocks have many shapes, and each would be compiled by itself.
@@ -65,13 +68,18 @@ class SpatialRecursion:
         return any(node.grid != (1, 1) for node in self.nodes)
 
     @cached_property
+    def stays_eager(self) -> bool:
+        return any(chain.layers.stays_eager for chain in self._chains.values())
+
+    @cached_property
     def schedule(self) -> BlockSchedule:
         return plan(self.nodes, _EAGER_GROUP_SIZE)
 
     @cached_property
     def cost(self) -> int:
         """Work for a pair of rows, in ReLU layers."""
-        return max(1, sum(chain.layers.cost * self.schedule.entries(number) for number, chain in self._chains.items()))
+        chains = self._chains.keys() & self.schedule.shapes.keys()
+        return max(1, sum(self._chains[number].layers.cost * self.schedule.entries(number) for number in chains))
 
     @cached_property
     def block_cost(self) -> int:
@@ -145,35 +153,40 @@ class SpatialRecursion:
         pooled: set[int] = set()
         schedules = {}
         for number, node in enumerate(self.nodes):
-            if isinstance(node, Chain) and not node.is_linear and (source := node.sources[0]) in pooled:
-                schedules[source] = plan(self.nodes[: source + 1], _EAGER_GROUP_SIZE)
-                pooled.remove(source)
+            if isinstance(node, Chain) and not node.is_linear:
+                for source in pooled.intersection((*node.sources, *node.peers)):
+                    schedules[source] = plan(self.nodes[: source + 1], _EAGER_GROUP_SIZE)
+                    pooled.remove(source)
             elif (isinstance(node, Mix) and node.pools) or pooled.intersection(node.sources):
                 pooled.add(number)
         return schedules
 
     def _terms(self, hyperparameters: Hyperparameters, inputs: Tensor, *, plain: bool = False) -> tuple[Any, ...]:
         terms: list[Any] = []
-        variances: list[Tensor] = []
+        moments: list[UnitMoments] = []
         with full_precision(inputs.device):
             for number, node in enumerate(self.nodes):
                 if isinstance(node, Input):
-                    terms.append(node.finite(inputs).movedim((-3, -2), (0, 1)) / node.channels**0.5)
-                    variances.append(terms[-1].square().sum(-1, keepdim=True))
+                    own_terms: Any = node.vectors(inputs).movedim((-3, -2), (0, 1))
+                    own = self._moments_of(own_terms)
                 elif isinstance(node, Mix):
-                    terms.append(None)
-                    variances.append(node.variances([variances[source] for source in node.sources]))
+                    own, own_terms = node.moments([moments[source] for source in node.sources]), None
                 else:
-                    terms.append(node.rows(variances[node.sources[0]], hyperparameters))
-                    variances.append(terms[-1].std.square())
+                    own, own_terms = node.rows(moments, hyperparameters)
                     if plain and node.is_linear:
                         # Near a row of zeros, second derivatives through its own tiny variance would not cancel.
-                        terms[-1] = node.rows(torch.ones_like(variances[-1]), hyperparameters)
+                        own_terms = node.rows([UnitMoments(torch.ones_like(own.variance))] * number, hyperparameters)[1]
+                terms.append(own_terms)
                 if number in self._variance_schedules:
-                    variances[-1] = self._pooled_variances(number, terms, inputs)
+                    own = own._replace(variance=self._pooled_variances(number, terms, inputs))
+                moments.append(own)
             if not plain:
                 check_accuracy((chain.layers, terms[number].layers) for number, chain in self._chains.items())
         return map_tensors(positions_last, tuple(terms))
+
+    def _moments_of(self, vectors: Tensor) -> UnitMoments:
+        mean = vectors.sum(-1, keepdim=True) / vectors.size(-1) ** 0.5 if self.needs_means else None
+        return UnitMoments(vectors.square().sum(-1, keepdim=True), mean, None, vectors if self.needs_loadings else None)
 
     def _pooled_variances(self, number: int, terms: list[Any], inputs: Tensor) -> Tensor:
         """Each row meets itself, as a 1 x 1 matrix."""

@@ -101,7 +101,7 @@ def _steps(nodes: dict[int, SpatialNode]) -> list[list[Move | int]]:
     pass_of: dict[int, int] = {}
     result = max(nodes)
     for number, node in nodes.items():
-        earlier = {pass_of[source] for source in node.sources}
+        earlier = {pass_of[source] for source in (*node.sources, *(node.after if isinstance(node, Mix) else ()))}
         pass_of[number] = max(earlier, default=0)
         if not isinstance(node, Mix):
             passes[pass_of[number]].append(number)
@@ -175,6 +175,7 @@ class _Axis:
             number = step.target if isinstance(step, Move) else step
             if isinstance(node := self._nodes[number], Chain):
                 vertices[number] = vertices[node.sources[0]]
+                edges += [np.stack([vertices[number], vertices[other]]) for other in node.sources[1:]]
             elif number not in vertices:
                 vertices[number] = count + np.arange(len(self.pairs[number]))
                 count += len(self.pairs[number])

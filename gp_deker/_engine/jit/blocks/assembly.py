@@ -113,8 +113,9 @@ class _Blocks:
     def _chain(self, number: int, pullback: bool) -> RoutineCall:
         chain = self._nodes[number]
         assert isinstance(chain, Chain)
-        positions, source, result = math.prod(chain.grid), self._names(*chain.sources), self._names(number)
-        widths, fields = tuple(each // positions for each in self._widths[number]), (len(source), len(result))
+        positions, sources, result = math.prod(chain.grid), [*map(self._names, chain.sources)], self._names(number)
+        widths, fields = tuple(each // positions for each in self._widths[number]), (*map(len, sources), len(result))
+        source = [*itertools.chain(*sources)]
         formula = ChainFormula(chain.layers, self._layouts[number], widths, fields, self._holds_ties)
         reads, writes = [_DIFFERENCES] * self._holds_ties + source, result
         if pullback:

@@ -121,21 +121,23 @@ class ChainFormula(NamedTuple):
     """What a chain with these layers does to one pair of positions.
 
     :param widths: Of each row term, at one position.
-    :param fields: How many of a covariance and a tangent kernel come in, and how many go out.
+    :param fields: How many of a covariance and a tangent kernel come in from each source, and how many go out.
     :param holds_ties: Whether the first array is the result of :func:`count_differences`.
     """
 
     layers: Graph
     layout: Layout
     widths: tuple[int, ...]
-    fields: tuple[int, int]
+    fields: tuple[int, ...]
     holds_ties: bool
 
     def address(self, slots: Slots, listed: bool, pullback: bool) -> int:
         """The pullback reads the source and the result's gradient, and writes the source's gradient."""
         code = Routine(slots, registers_for([self.layers.cost]))
         tracer, differences = Tracer(code), BlockArray(code) if self.holds_ties else None
-        sources, results = ([BlockArray(code) for _ in range(count)] for count in self.fields)
+        sources, results = (
+            [BlockArray(code) for _ in range(count)] for count in (sum(self.fields[:-1]), self.fields[-1])
+        )
         gradients = [BlockArray(code) for _ in sources] if pullback else []
         sides, positions = (Side(code, not listed), Side(code, False)), code.operand()
         for pair in _each_pair(code):
@@ -164,10 +166,11 @@ class ChainFormula(NamedTuple):
         return code.compile()
 
     def _apply(self, untied: Tensor | None, inputs: list[Tensor]) -> list[Tensor]:
-        """The inputs are the state, the left terms and the right terms."""
-        state, terms = Covariances(*inputs[: self.fields[0]]), iter(inputs[self.fields[0] :])
+        """The inputs are the sources, the left terms and the right terms."""
+        terms = iter(inputs)
+        sources = [Covariances(*itertools.islice(terms, count)) for count in self.fields[:-1]]
         return flatten(
-            through_layers(self.layers, state, untied, self.layout.fill(terms), as_columns(self.layout.fill(terms)))
+            through_layers(self.layers, sources, untied, self.layout.fill(terms), as_columns(self.layout.fill(terms)))
         )
 
     def _places(self, positions: Value, position: Value) -> list[list[Value]]:
