@@ -1,5 +1,6 @@
 """Normalisation layers. They only scale and shift each row, so they leave the pair states as they are."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -97,9 +98,7 @@ class Normalize(Affine):
         return super().rows(parts[0]._replace(peers=()).scaled((variance + self.eps).rsqrt()), hyperparameters)
 
     def _average(self, parts: list[Tensor], height_dim: int) -> Tensor:
-        total = sum(
-            (share * each for share, each in zip(self.shares[1:], parts[1:], strict=True)), self.shares[0] * parts[0]
-        )
+        total = functools.reduce(torch.add, map(torch.mul, parts, self.shares))
         dims = [height_dim + axis for axis, is_over in enumerate(self.axes) if is_over]
         return total.mean(dims, keepdim=True) if dims else total
 

@@ -64,22 +64,16 @@ class Transform(NamedTuple):
         return found
 
     def run(self, like: Tensor, *operands: Tensor) -> Any:
-        """With these in place of its columns, and its constants in the precision of ``like``."""
+        """With these in place of its operands, and its constants in the precision of ``like``."""
         remaining = iter(operands)
 
         def filled(each: Any) -> Any:
-            return (
-                next(remaining)
-                if isinstance(each, Recorded)
-                else _in_precision(each, like)
-                if isinstance(each, Tensor)
-                else each
-            )
+            if isinstance(each, Recorded):
+                return next(remaining)
+            return _in_precision(each, like) if isinstance(each, Tensor) else each
 
-        args, kwargs = map_arguments(filled, (self.args, self.kwargs))
-        result = call(
-            getattr(torch.nn.functional, str(self.function)) if self.is_functional else self.function, args, kwargs
-        )
+        function = getattr(torch.nn.functional, str(self.function)) if self.is_functional else self.function
+        result = call(function, *map_arguments(filled, (self.args, self.kwargs)))
         return result if self.item is None else result[self.item]
 
     def on_each_row(self, blocks: Sequence[Tensor]) -> Tensor:

@@ -78,11 +78,10 @@ class ActivateUniform(ActivateOther):
 
     def _mean(self, sums: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         nodes = torch.tensor(_nodes(self.is_uniform), dtype=rows.dtype, device=rows.device)
-        first, *others = nodes.split(max(1, _NUMBERS_IN_A_CHUNK // max(1, int(rows.numel()))))
-        return (
-            sum((recomputed(sums, each) for each in others), recomputed(sums, first) if others else sums(first))
-            / _NODES
-        )
+        chunks = nodes.split(max(1, _NUMBERS_IN_A_CHUNK // max(1, int(rows.numel()))))
+        if len(chunks) == 1:
+            return sums(nodes) / _NODES
+        return functools.reduce(torch.add, (recomputed(sums, each) for each in chunks)) / _NODES
 
 
 class SineOfUniform(ActivateUniform):
@@ -109,9 +108,8 @@ class SineOfUniform(ActivateUniform):
         """``1 - E[cos(loadings·ξ + shift)]``, which keeps its digits when it is small."""
         total = 2 * (shift / 2).sin().square()
         for each, is_uniform in zip(loadings, self.is_uniform, strict=True):
-            total = total + (1 - total) * (
-                _one_minus_sinc(3**0.5 * each) if is_uniform else -(-each.square() / 2).expm1()
-            )
+            own = _one_minus_sinc(3**0.5 * each) if is_uniform else -(-each.square() / 2).expm1()
+            total = total + (1 - total) * own
         return total
 
 

@@ -62,7 +62,7 @@ class _LinearCall(NamedTuple):
     writes: list[int | None]
 
 
-class _Watched(Tensor):
+class _Watched(nn.Parameter):
     """A matrix that notes its uses. Watching all of a module's calls would switch off fused layers."""
 
     _plain: Tensor
@@ -70,7 +70,7 @@ class _Watched(Tensor):
 
     @classmethod
     def of(cls, weight: Tensor) -> "_Watched":
-        watched = weight.as_subclass(cls)
+        watched = cls(weight, requires_grad=False)
         watched._plain, watched._uses = weight, []
         return watched
 
@@ -93,6 +93,8 @@ class _Watched(Tensor):
     def layer_that_gave(self, outputs: Tensor) -> _LinearCall | None:
         """Its only use, if the outputs are what that returned."""
         if len(self._uses) != 1 or (use := self._uses[0]) is None:
+            return None
+        if use.bias is not None and use.bias.dim() > 1:
             return None
         is_view = outputs.data_ptr() == use.result.data_ptr() and outputs.numel() == use.result.numel()
         is_unchanged = use.writes == [*map(write_count, (use.input, use.result))]

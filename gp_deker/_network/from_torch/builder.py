@@ -54,14 +54,14 @@ class Builder:
     def value(self, node: int | None, numbers: Tensor) -> Symbol:
         return Symbol(Content(node, VARIABLE, self.scope), numbers)
 
-    def inputs(self, columns: Recorded) -> Symbol:
-        return Symbol(Content(None, VARIABLE, self.scope, columns.block), columns.numbers)
+    def inputs(self, recorded: Recorded) -> Symbol:
+        return Symbol(Content(None, VARIABLE, self.scope, recorded.block), recorded.numbers)
 
-    def columns(self, value: Symbol) -> Recorded:
+    def recorded(self, value: Symbol) -> Recorded:
         """A value that no weights have been applied to, on the tape."""
         node, expression = value.content.node, value.content.expression
-        columns = Recorded(value.content.block if node is None else self._on_tape(node).block, value.numbers)
-        return columns if expression == VARIABLE else self.tape.add(expression, columns)
+        recorded = Recorded(value.content.block if node is None else self._on_tape(node).block, value.numbers)
+        return recorded if expression == VARIABLE else self.tape.add(expression, recorded)
 
     def units(self, node: int) -> Units:
         return self._facts[node].units
@@ -195,7 +195,7 @@ class Builder:
         for place in range(output, -1, -1):
             live.update(self.nodes[place].sources if place in live else ())
         kept = {place: new for new, place in enumerate(sorted(live))}
-        read = {place: columns.block for place, columns in self._read.items() if place in live}
+        read = {place: recorded.block for place, recorded in self._read.items() if place in live}
         preprocessing, nodes = self.tape.finish(set(read.values())), []
         for place in kept:
             node = self.nodes[place]
@@ -207,12 +207,12 @@ class Builder:
         axis = self._channel_axis(min(read))
         return Description(tuple(nodes), self._input_shape, axis, preprocessing=preprocessing), list(kept)
 
-    def _add_input(self, columns: Recorded, kind: Callable[..., Input] = Input) -> int:
-        numbers, features = columns.numbers, self.tape.blocks[columns.block].size(1)
+    def _add_input(self, recorded: Recorded, kind: Callable[..., Input] = Input) -> int:
+        numbers, features = recorded.numbers, self.tape.blocks[recorded.block].size(1)
         if len(numbers) != ROWS or (numbers[0] >= features).any() or (numbers[0] == PADDING).any():
             raise NoLimitError("does not keep one row of the batch in each index of the first dimension. Keep it so.")
         node = self.add_node(kind(tuple(numbers.shape[1:3]), tuple(numbers[0].flatten().tolist())), (), numbers.size(3))
-        self._read[node] = columns
+        self._read[node] = recorded
         return node
 
     def _on_tape(self, node: int) -> Recorded:

@@ -69,7 +69,7 @@ def meaning_of(call: Call, rules: Rules) -> Symbol | tuple[Symbol, ...]:
             raise
         if call.weight is not None:
             # Weights can read any layout of a fresh copy.
-            copied = call.replaced(Symbol, lambda each: rules.inputs(rules.tape.add("clone", rules.columns(each))))
+            copied = call.replaced(Symbol, lambda each: rules.inputs(rules.tape.add("clone", rules.recorded(each))))
             return _in_the_limit(copied, rules)
         # The gains of norms count as frozen.
         trains = any(each.requires_grad for each in call.operands(Tensor)) and not call.name.endswith("_norm")
@@ -84,7 +84,7 @@ def _in_the_limit(call: Call, rules: Rules) -> Symbol | tuple[Symbol, ...]:
     if name == "detach" and not rules.is_inputs(first.content.node):
         raise NoLimitError(_STOPS_THE_GRADIENT)
     if call.is_neutral and call.changes_dtype and not rules.tape.blocks[first.content.block].is_floating_point():
-        return rules.inputs(rules.tape.add("double", rules.columns(first)))
+        return rules.inputs(rules.tape.add("double", rules.recorded(first)))
     if call.is_neutral or name == "detach":
         return first
     if name == "getattr" and call.args[1] in ("real", "imag"):
@@ -103,7 +103,7 @@ def _in_the_limit(call: Call, rules: Rules) -> Symbol | tuple[Symbol, ...]:
 
 
 def _as_preprocessing(call: Call, rules: Rules) -> Symbol | tuple[Symbol, ...]:
-    function, args, kwargs, _ = call.replaced(Symbol, rules.columns)
+    function, args, kwargs, _ = call.replaced(Symbol, rules.recorded)
     result = rules.tape.add(function, *args, **kwargs)
     if isinstance(result, tuple):
         return tuple(map(rules.inputs, result))

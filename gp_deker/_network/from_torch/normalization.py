@@ -25,6 +25,7 @@ def over_channels(rules: Rules, input: Symbol, *args: Any, read: Callable[..., O
     axes = varies_in_sum(at.down), varies_in_sum(at.across)
     if varies_in_sum(at.row) or not varies_in_sum(at.channel):
         raise NoLimitError("normalises each channel by itself. Take several together, as LayerNorm and GroupNorm do.")
+    # The channels of each group. Sorted, a group has each of them once for each of its positions.
     members = at.channel.sort().values.unique(dim=0)
     positions = (units.height if axes[0] else 1) * (units.width if axes[1] else 1)
     members = members[:, ::positions]
@@ -35,16 +36,14 @@ def over_channels(rules: Rules, input: Symbol, *args: Any, read: Callable[..., O
 
     # Groups that hold the same parts in the same shares have the same limit.
     mixtures, mixture_of = parts[members].sort().values.unique(dim=0, return_inverse=True)
-    kinds, kind_of = torch.stack([mixture_of.repeat_interleave(members.size(1)), parts[members.flatten()]]).unique(
-        dim=1, return_inverse=True
-    )
+    labels = torch.stack([mixture_of.repeat_interleave(members.size(1)), parts[members.flatten()]])
+    kinds, kind_of = labels.unique(dim=1, return_inverse=True)
 
     def of_kind(kind: int) -> tuple[Affine, tuple[int, ...]]:
         mixture, own = mixtures[kinds[0, kind]].tolist(), int(kinds[1, kind])
         sources = (own, *sorted(set(mixture) - {own}))
-        return replace(
-            operation, axes=axes, shares=tuple(mixture.count(each) / len(mixture) for each in sources)
-        ), sources
+        shares = tuple(mixture.count(each) / len(mixture) for each in sources)
+        return replace(operation, axes=axes, shares=shares), sources
 
     return _with_gains(rules, input, members.flatten(), kind_of, of_kind, gain, shift)
 

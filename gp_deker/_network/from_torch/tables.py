@@ -32,7 +32,7 @@ def embedding(
         raise NoLimitError("has max_norm or scale_grad_by_freq. Leave those out.")
     # A later initialisation may have filled the row of zeros.
     padding = None if padding_idx is None or weight[padding_idx].any() else padding_idx % len(weight)
-    ids = rules.tape.add_ids(rules.columns(input), len(weight))
+    ids = rules.tape.add_ids(rules.recorded(input), len(weight))
     tokens = rules.add_tokens(Recorded(ids.block, on_grid(ids.numbers.unsqueeze(-1))), len(weight), padding)
     result = rules.add_weights(tokens, identity_maps(rules.units(tokens)[:2]), parameters, weight.shape[1:])
     return rules.value(result, rules.units(result).numbers().view(*ids.numbers.shape, -1))
@@ -43,7 +43,7 @@ def one_hot(rules: Rules, input: Symbol, num_classes: int = -1) -> Symbol:
         raise NoLimitError(
             "uses one_hot on a hidden layer, or without num_classes. Give it the inputs and that number."
         )
-    ids = rules.tape.add_ids(rules.columns(input), num_classes)
+    ids = rules.tape.add_ids(rules.recorded(input), num_classes)
     return rules.inputs(rules.tape.add(nn.functional.one_hot, ids, num_classes))
 
 

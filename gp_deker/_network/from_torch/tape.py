@@ -51,8 +51,8 @@ class Tape:
         steps = tuple(step if block in live else None for block, step in enumerate(self._steps, start=1))
         return Preprocessing(steps, {block: self.blocks[block].size(1) for block in sorted(outputs)}, are_ids)
 
-    def _values(self, columns: Recorded) -> Tensor:
-        return self.blocks[columns.block].flatten()[columns.numbers] * (columns.numbers != PADDING)
+    def _values(self, recorded: Recorded) -> Tensor:
+        return self.blocks[recorded.block].flatten()[recorded.numbers] * (recorded.numbers != PADDING)
 
     def _add(self, step: Transform, result: Any) -> Recorded:
         name = step.name
