@@ -26,8 +26,8 @@ _AT_A_CUSP = (
     "such as NNGPKernel(activation='erf')."
 )
 _AT_ZERO = (
-    "Without a bias, a row of zeros has no direction, and so no second or forward-mode derivative. Move the row, or "
-    "give the kernel a bias_variance."
+    "Before the first bias, a row of zeros has no direction, and so no second or forward-mode derivative. Move the "
+    "row, or give the kernel a bias_variance."
 )
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from dataclasses import replace
+from types import UnionType
 
 from .._network.axis import identity_maps
 from .._network.description import Description
@@ -12,6 +13,7 @@ from .._network.layer import Layer
 from .._network.norms import Normalize
 from .._network.operation import Operation, Role
 from .._network.pointwise import Activate, Scale
+from .._network.shifts import Absorb
 from .._network.spatial import Input
 from .._network.weights import FirstWeights, ReadInput, Weights
 from .._numerics.sphere import Sphere
@@ -66,7 +68,7 @@ class _Lowering:
             and all(each.is_identity for operation in operations for each in operation.maps or ())
             and all(each.is_over_own_channels for each in operations if isinstance(each, Normalize))
             # The first weights tell which rows are tied.
-            and self._do_activations_follow({first})
+            and self._do_all_follow(Activate, {first})
             and not (self._is_read_again and self._needs_means)
         )
 
@@ -120,9 +122,8 @@ class _Lowering:
                 nodes.append(chain)
                 sources = (len(nodes) - 1,)
             result_of.append(sources[0])
-        biased = self._do_activations_follow(
-            {place for place, each in self._description.weights.items() if each.biased}
-        )
+        biases = {place for place, each in self._description.weights.items() if each.biased}
+        biased = self._do_all_follow(Activate | Normalize | Absorb, biases)
         return SpatialRecursion(
             tuple(nodes), self._needs_exact_angles, progress, biased, self._needs_means, self._needs_loadings
         )
@@ -142,12 +143,13 @@ class _Lowering:
             else None
         )
 
-    def _do_activations_follow(self, places: set[int]) -> bool:
-        """Whether one of these nodes comes before each of them."""
+    def _do_all_follow(self, kind: type | UnionType, places: set[int]) -> bool:
+        """Whether one of these nodes comes before each operation of this kind."""
         follows: list[bool] = []
         for place, node in enumerate(self._nodes):
-            follows.append(place in places or any(follows[source] for source in node.sources))
-        return all(follows[place] for place, node in enumerate(self._nodes) if isinstance(node.operation, Activate))
+            sources = node.sources[:1] if isinstance(node.operation, Normalize) else node.sources
+            follows.append(place in places or any(follows[source] for source in sources))
+        return all(follows[place] for place, node in enumerate(self._nodes) if isinstance(node.operation, kind))
 
     def _layers(self, place: int, trained: set[int], magnify: bool = False, first_column: int = 0) -> list[Layer]:
         role = Role(

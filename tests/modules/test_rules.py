@@ -358,3 +358,17 @@ def test_a_sine_of_uniform_weights_is_a_product_of_sincs(evaluation, factor):
     expected = 200 * last * values, 200 * (values + last * factor**2 * slopes * (rows @ rows.T))
     for kind, exact in zip((NNGPKernel, NTKernel), expected, strict=True):
         assert_matches(dense(kind.from_module(module, 2, evaluation=evaluation), x), exact.detach(), 1e-10)
+
+
+def test_second_derivatives_at_zero_are_right_or_raise_where_the_inputs_are_concatenated():
+    def hessian(norm, point):
+        return torch.autograd.functional.hessian(lambda z: dense(kernels[norm], z, x).sum(), torch.full((1, D), point))
+
+    def forward(x, a, norm, b):
+        return b(norm(torch.cat([a(x).erf(), x], 1)))
+
+    x, first, last = torch.randn(3, D), linear(3), nn.Linear(3 + D, 1)
+    kernels = [NTKernel.from_module(Written(forward, first, norm, last), D) for norm in (nn.Identity(), nn.RMSNorm(16))]
+    assert_matches(hessian(False, 0.0), hessian(False, 1e-7), 1e-4)
+    with pytest.raises(RuntimeError, match="row of zeros"):
+        hessian(True, 0.0)

@@ -52,7 +52,7 @@ class SpatialRecursion:
     #: Whether a rounding error in a correlation near ±1 can grow.
     needs_exact_angles: bool
     progress: bool = field(compare=False)
-    #: Whether a bias comes before every activation.
+    #: Whether a bias comes before every step that is not linear.
     biased: bool = False
     #: Whether the inputs' row states have their means, and their loadings.
     needs_means: bool = False
