@@ -70,8 +70,11 @@ class RowState(NamedTuple):
         return self._replace(std=size * self.std, mean=mean, shift=shift, loadings=loadings)
 
     def shifted(self, by: Tensor | float) -> "RowState":
-        shift = torch.zeros_like(self.std) if self.shift is None else self.shift
-        return self.never_zero()._replace(shift=shift + by)
+        return self.never_zero()._replace(shift=self.or_zeros(self.shift) + by)
+
+    def or_zeros(self, term: Tensor | None) -> Tensor:
+        """For its mean or its shift."""
+        return torch.zeros_like(self.std) if term is None else term
 
     def never_zero(self) -> "RowState":
         """After a layer that moves a row of zeros."""

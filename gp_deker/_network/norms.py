@@ -92,7 +92,7 @@ class Normalize(Affine):
             state = state._replace(shift=None)
         parts = [state, *state.peers]
         if self.centres and any(each.mean is not None or each.shift is not None for each in parts):
-            centre = self._average([_or_zeros(each.mean, each) + _or_zeros(each.shift, each) for each in parts], 0)
+            centre = self._average([each.or_zeros(each.mean) + each.or_zeros(each.shift) for each in parts], 0)
             parts = [each.shifted(-centre) for each in parts]
         variance = self._average([mean_square(each) for each in parts], 0)
         return super().rows(parts[0]._replace(peers=()).scaled((variance + self.eps).rsqrt()), hyperparameters)
@@ -107,12 +107,8 @@ def mean_square(state: RowState) -> Tensor:
     """With the shift."""
     if state.shift is None:
         return state.std.square()
-    mean = _or_zeros(state.mean, state)
+    mean = state.or_zeros(state.mean)
     return ((state.std - mean) * (state.std + mean)).clamp_min(0) + (mean + state.shift).square()
-
-
-def _or_zeros(term: Tensor | None, state: RowState) -> Tensor:
-    return torch.zeros_like(state.std) if term is None else term
 
 
 class OverChannels(NamedTuple):

@@ -45,8 +45,7 @@ class Absorb(Operation, Layer):
         return units
 
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, AbsorbTerms]:
-        zeros = torch.zeros_like(state.std)
-        old_mean = zeros if state.mean is None else state.mean
+        old_mean = state.or_zeros(state.mean)
         mean = old_mean if state.shift is None else old_mean + state.shift
         std = _resolved(mean_square(state) + self.spread**2, state.std)
         terms = AbsorbTerms(state.std / std, old_mean / std, mean / std, self.spread / std)
@@ -87,8 +86,7 @@ class ActivateOther(Activate):
         """``E[φ(u)·φ(v)]``, and ``E[φ′(u)·φ′(v)]`` if ``slopes`` asks for it."""
 
     def rows(self, state: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, Any]:
-        shift = torch.zeros_like(state.std) if state.shift is None else state.shift
-        mean, square, own = self._own_moments(state.std, shift, state.loadings)
+        mean, square, own = self._own_moments(state.std, state.or_zeros(state.shift), state.loadings)
         terms = MomentTerms(state.std, _resolved(square, state.std), own)
         if not self.activation._vanishes_at_zero:
             state = state.never_zero()

@@ -81,6 +81,8 @@ class RandomNetworks:
 
     def keeps(self, number: int) -> bool:
         """Whether there is room for this network, which is then built."""
+        if number in self._kept:
+            return True
         tensors = list(self[0].network.tensors.values())
         if has_room := number * sum(each.nbytes for each in tensors) <= _KEPT_FRACTION * total_bytes(tensors[0].device):
             self._kept[number] = self[number]
