@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from .._jacobians.products import tangent_kernel
 from .._support.checks import Train
 from ._modules import check_inputs, linearize, readout_names, trained_names
 from ._network import Network
@@ -34,7 +35,7 @@ def empirical_nngp(network: nn.Module, x1: Tensor, x2: Tensor | None = None) -> 
     variances = {name: each.square().mean().item() for name, each in readout.items()}
     zeros = {name: torch.zeros_like(each) for name, each in readout.items()}
     past1, past2 = (linearization(x, zeros).reshape(len(x), -1) for x in (x1, x2))
-    return replace(linearization, trained=variances).product(x1, x2) + past1 @ past2.mT / past1.size(-1)
+    return tangent_kernel(replace(linearization, trained=variances), x1, x2) + past1 @ past2.mT / past1.size(-1)
 
 
 @torch.no_grad()
@@ -53,7 +54,7 @@ def empirical_ntk(network: nn.Module, x1: Tensor, x2: Tensor | None = None, *, t
         gram = empirical_ntk(network, x_test)
     """
     x2 = _second(network, x1, x2)
-    return linearize(network, trained_names(network, train, x1)).product(x1, x2)
+    return tangent_kernel(linearize(network, trained_names(network, train, x1)), x1, x2)
 
 
 def _second(network: nn.Module, x1: Tensor, x2: Tensor | None) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from .._flow.schedule import Amount, Descent, Schedule
 from .._flow.spectrum import Spectrum
-from .._numerics.jacobians import Linearization
+from .._jacobians.linearization import Linearization
+from .._jacobians.products import tangent_kernel
 from .._saved import Saved
 from .._support.autograd import outside_inference_mode
 from .._support.checks import Train, check_momentum, check_number
@@ -80,7 +81,7 @@ class LinearizedNetwork(Saved):
         return linearize(self._network, trained_names(self._network, self._train, self._x))
 
     def _tangent(self, x: Tensor) -> Tensor:
-        return self._linearization.product(self._x, x, across_outputs=True).flatten(2).flatten(0, 1)
+        return tangent_kernel(self._linearization, self._x, x, across_outputs=True).flatten(2).flatten(0, 1)
 
     def _coefficients(self, t: Amount | None, steps: Amount | None) -> Tensor:
         values, vectors = self._spectrum.values, self._spectrum.vectors

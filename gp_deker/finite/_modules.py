@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .._numerics.jacobians import Linearization, ModuleSnapshot
+from .._jacobians.linearization import Linearization, ModuleSnapshot
 from .._support.checks import Train, check_choice, check_finite, check_module
 from .._support.module_copies import is_trainable, tensors_of
 from ._inputs import check_rows

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from .._numerics.jacobians import Linearization, ModuleSnapshot
+from .._jacobians.linearization import Linearization, ModuleSnapshot
+from .._jacobians.products import tangent_diagonal, tangent_kernel
 from .._support.checks import check_module
 from .._support.module_copies import is_trainable, tensors_of
 from ._finite_width import FiniteWidthKernel
@@ -69,4 +70,4 @@ class EmpiricalNTKernel(FiniteWidthKernel):
 
     def _entries(self, dtype: torch.dtype, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         linearization = Linearization(self._skeleton[0], self._tensors, dict.fromkeys(self._trained, 1.0)).to(dtype)
-        return (linearization.paired if diag else linearization.product)(x1, x2)
+        return (tangent_diagonal if diag else tangent_kernel)(linearization, x1, x2)

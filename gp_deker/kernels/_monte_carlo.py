@@ -10,6 +10,7 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from .._jacobians.linearization import some_rows
 from .._network.from_torch.draws import fault_in
 from .._support.autograd import sum_in_parts
 from .._support.checks import Train, check_count, is_finite
@@ -163,9 +164,11 @@ class MonteCarloKernel(FiniteWidthKernel):
         return torch.zeros(shape, dtype=dtype, device=x1.device)
 
     def _readout(self, dtype: torch.dtype, x1: Tensor, x2: Tensor) -> str | None:
-        """Checks the first network, and names the matrix of its last layer if that is drawn afresh around zero."""
+        """For the NNGP, checks the first network, and names its last layer's matrix if that is drawn around zero."""
+        if self.tangent:
+            return None
         first = self._networks[0].network.to(dtype, x1.device)
-        first.check_is_function_of_row(x1, x2)
+        first.check_is_function_of_row(some_rows(x1, x2))
         drawn = (name for name in first.readout_names(x1.detach()) if name not in self._networks.fixed)
         matrices = (name for name in drawn if first.tensors[name].dim() == 2)
         return next((name for name in matrices if not fault_in(first.tensors[name].flatten())), None)

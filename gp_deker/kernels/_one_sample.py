@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._jacobians.batches import Batch, row_count
+from .._jacobians.linearization import Linearization
+from .._jacobians.products import tangent_diagonal, tangent_kernel
 from .._network.preprocessing import map_arguments
-from .._numerics.jacobians import Linearization
 from .._support.autograd import recomputed
 from .._support.checks import Train
 from .._support.private_names import write_count
@@ -37,7 +39,7 @@ def tangent(network: Linearization, draw: Draw, train: Train, x1: Tensor, x2: Te
     if not names:
         raise ValueError(f"No parameter of train={train!r} requires a gradient. Leave some unfrozen in make_module.")
     mixed = _MixedOutputs(network.skeleton, network.tensors, dict.fromkeys(names, 1.0), draw.seed)
-    return (mixed.paired if diag else mixed.product)(x1, x2)
+    return (tangent_diagonal if diag else tangent_kernel)(mixed, x1, x2)
 
 
 def _features(network: Linearization, readout: str | None, x: Tensor) -> Tensor:
@@ -105,7 +107,7 @@ class _Watched(nn.Parameter):
 class _MixedOutputs(Linearization):
     seed: int
 
-    def __call__(self, x: Tensor, changed: Mapping[str, Tensor] | None = None) -> Tensor:
-        outputs = super().__call__(x, changed).reshape(len(x), -1)
+    def __call__(self, x: Batch, changed: Mapping[str, Tensor] | None = None) -> Tensor:
+        outputs = super().__call__(x, changed).reshape(row_count(x), -1)
         signs = np.random.default_rng(self.seed).choice([-1.0, 1.0], (outputs.size(1), 1))
         return outputs @ torch.as_tensor(signs, dtype=outputs.dtype, device=outputs.device) / len(signs) ** 0.5

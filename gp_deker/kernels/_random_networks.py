@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
-from .._numerics.jacobians import Linearization, ModuleSnapshot
+from .._jacobians.linearization import Linearization, ModuleSnapshot
 from .._saved import saved_as
 from .._support.autograd import outside_inference_mode
 from .._support.memory import total_bytes

@@ -11,7 +11,8 @@ from linear_operator.utils.errors import NanError
 from torch import nn
 
 from gp_deker import EmpiricalNTKernel, GradientFlow, finite, fit
-from gp_deker._numerics import jacobians as _jacobians
+from gp_deker._jacobians import differentiator
+from gp_deker.kernels import _empirical
 
 from ..modules.support import Written
 from ..support import GP, LargestTensor, assert_matches, dense, posterior_by_cholesky
@@ -73,7 +74,7 @@ def jacobian(module, x):
 @pytest.mark.parametrize("rows_at_a_time", [1024, 2])
 @pytest.mark.parametrize("name", MODULES)
 def test_the_kernel_is_the_mean_product_of_the_jacobians(name, rows_at_a_time, monkeypatch):
-    monkeypatch.setattr(_jacobians, "_ROWS_TIMES_OUTPUTS", rows_at_a_time)
+    monkeypatch.setattr(differentiator, "_GRADIENTS_IN_A_BLOCK", rows_at_a_time)
     build, shape = MODULES[name]
     module, x = build(), torch.randn(5, *shape)
     before, full = copy.deepcopy(module.state_dict()), jacobian(module, x)
@@ -96,7 +97,7 @@ def test_no_tensor_holds_rows_times_parameters(monkeypatch):
     with LargestTensor() as largest:
         finite.empirical_ntk(wide, x)
     assert largest.size <= 200 * 200
-    monkeypatch.setattr(_jacobians, "_NUMBERS_IN_A_CHUNK", 10 * 200 * 200)
+    monkeypatch.setattr(differentiator, "_NUMBERS_IN_A_BLOCK", 10 * 200 * 200)
     with LargestTensor() as largest:
         finite.empirical_ntk(Written(lambda x, net: net(x[:, None].expand(-1, 2, -1)).sum(1), wide), x)
     assert 200 * 200 < largest.size <= 10 * 200 * 200
@@ -130,8 +131,8 @@ def test_the_kernel_is_a_copy_that_can_be_saved_and_converted():
 
 def test_a_fit_computes_the_matrix_once_and_leaves_the_network_alone(monkeypatch):
     module, x = mlp(width=20), torch.randn(50, 4)
-    before, calls, product = copy.deepcopy(module.state_dict()), [], _jacobians.Linearization.product
-    monkeypatch.setattr(_jacobians.Linearization, "product", lambda *args: [calls.append(1), product(*args)][1])
+    before, calls, product = copy.deepcopy(module.state_dict()), [], _empirical.tangent_kernel
+    monkeypatch.setattr(_empirical, "tangent_kernel", lambda *args: [calls.append(1), product(*args)][1])
     model = GP(x[:40], x[:40, 0].sin() + 0.1 * torch.randn(40), ScaleKernel(EmpiricalNTKernel(module)))
     assert fit(model, progress=False).converged
     assert len(calls) == 1

@@ -1,0 +1,1 @@
+"""A finite module's Jacobians in its parameters, for tangent kernels and the Laplace approximation."""
