@@ -11,6 +11,7 @@ from . import finite as finite
 from . import metrics as metrics
 from ._fitting import fit
 from ._flow import GradientFlow
+from ._laplace import LinearizedLaplace
 from ._saved import publish as _publish
 from ._support.settings import move_defaults as _move_defaults
 from .kernels import DEKERKernel, EmpiricalNTKernel, MonteCarloKernel, NNGPKernel, NTKernel
@@ -20,6 +21,7 @@ __all__ = [
     "DEKERKernel",
     "EmpiricalNTKernel",
     "GradientFlow",
+    "LinearizedLaplace",
     "MonteCarloKernel",
     "NNGPKernel",
     "NTKernel",

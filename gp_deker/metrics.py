@@ -1,9 +1,9 @@
 """Scores of predictions, point by point.
 
-Each takes the targets and either a GPyTorch distribution, noise included, or the ``(mean, std)`` that
-``predict(X, return_std=True)`` returns. It averages over the points and keeps any batch dimensions. The result is a
-tensor for a distribution, and otherwise a float or an array. With ``quantiles=``, :func:`crps` and :func:`coverage`
-take what ``predict_quantiles`` returns for those.
+Each takes the targets and either a distribution from GPyTorch or ``LinearizedLaplace``, noise included, or the
+``(mean, std)`` that ``predict(X, return_std=True)`` returns. It averages over the points and keeps any batch dimensions
+or outputs. The result is a tensor for a distribution, and otherwise a float or an array. With ``quantiles=``,
+:func:`crps` and :func:`coverage` take what ``predict_quantiles`` returns for those.
 """
 
 import math
@@ -12,19 +12,19 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from gpytorch.metrics import mean_standardized_log_loss
-from linear_operator.operators import DiagLinearOperator
 from numpy.typing import ArrayLike
 from scipy.interpolate import make_interp_spline
 from scipy.stats import norm
 from torch import Tensor
+from torch.distributions import MultivariateNormal as Gaussian
+from torch.distributions import Normal
 
 from ._support.checks import check_finite, check_quantiles, deviations_of_interval
 from ._support.model_checks import check_targets
 
 __all__ = ["coverage", "crps", "log_likelihood"]
 
-Prediction: TypeAlias = MultivariateNormal | tuple[ArrayLike, ArrayLike] | ArrayLike
+Prediction: TypeAlias = Gaussian | tuple[ArrayLike, ArrayLike] | ArrayLike
 
 
 def log_likelihood(prediction: Prediction, y: ArrayLike | Tensor) -> Any:
@@ -38,9 +38,8 @@ def log_likelihood(prediction: Prediction, y: ArrayLike | Tensor) -> Any:
         score = log_likelihood(model.likelihood(model(x_test)), y_test)
     """
     mean, std, targets = _read(prediction, y)
-    # GPyTorch would floor the variances of a distribution in small units.
-    unit = MultivariateNormal(torch.zeros_like(mean), DiagLinearOperator(torch.ones_like(mean)))
-    return _like(prediction, -mean_standardized_log_loss(unit, (targets - mean) / std) - std.log().mean(-1))
+    # GPyTorch's own would floor the variances of a distribution in small units.
+    return _like(prediction, Normal(0.0, 1.0).log_prob((targets - mean) / std).mean(-1) - std.log().mean(-1))
 
 
 def crps(prediction: Prediction, y: ArrayLike | Tensor, *, quantiles: ArrayLike | None = None) -> Any:
@@ -123,6 +122,9 @@ def _read(prediction: Prediction, y: ArrayLike | Tensor) -> tuple[Tensor, Tensor
         mean, variance = prediction.mean, prediction.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
         multitask = isinstance(prediction, MultitaskMultivariateNormal)
         std = prediction.stddev if multitask else variance.expand_as(mean).sqrt()
+    elif isinstance(prediction, Gaussian) and prediction.mean.dim() == 2:
+        multitask = _tensor(y).dim() > 1 or prediction.mean.size(1) > 1
+        mean, std = (each if multitask else each[:, 0] for each in (prediction.mean, prediction.stddev))
     elif isinstance(prediction, tuple | list) and len(prediction) == 2:
         (mean, std), multitask = map(_tensor, prediction), False
     else:
@@ -148,4 +150,4 @@ def _tensor(values: ArrayLike | Tensor) -> Tensor:
 
 
 def _like(prediction: Prediction, score: Tensor) -> Any:
-    return score if isinstance(prediction, MultivariateNormal) else score.detach().cpu().numpy()[()]
+    return score if isinstance(prediction, Gaussian) else score.detach().cpu().numpy()[()]

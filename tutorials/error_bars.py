@@ -2,74 +2,81 @@
 Error bars for a trained network
 ================================
 
-The linearised Laplace approximation, as a GP with the network's own tangent kernel.
+LinearizedLaplace on a regression with a gap in its data, and on a classifier whose images drift from those it knows.
 """
 
 import argparse
 
-import gpytorch
 import torch
-from gpytorch.distributions import MultivariateNormal
 from matplotlib import pyplot
+from sklearn.datasets import load_digits
 from torch import nn
 
-from gp_deker import EmpiricalNTKernel, fit
+from gp_deker import LinearizedLaplace
 from gp_deker.metrics import coverage
-from gp_deker.plotting import plot_bands
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--quick", action="store_true", help="little training, to check that the script runs")
 parser.add_argument("--output", default="error_bars.png", help="where to save the picture")
 options, _ = parser.parse_known_args()
-torch.set_default_dtype(torch.float64)
 torch.manual_seed(0)
+_, (left, right) = pyplot.subplots(1, 2, figsize=(9.5, 3.4), layout="constrained")
 
 
-def observe(x: torch.Tensor) -> torch.Tensor:
-    return (2 * x[:, 0]).sin() + 0.3 * x[:, 0] + 0.15 * torch.randn(len(x))
+def train(net: nn.Module, loss: nn.Module, x: torch.Tensor, y: torch.Tensor) -> None:
+    optimizer = torch.optim.Adam(net.parameters(), lr=3e-3)
+    for _ in range(10 if options.quick else 600):
+        optimizer.zero_grad()
+        loss(net(x), y).backward()
+        optimizer.step()
 
 
+# %%
 # The training inputs leave a gap in the middle, and the test inputs reach beyond both ends.
 x, x_test = torch.cat([2 * torch.rand(40, 1) - 3, 2 * torch.rand(40, 1) + 1]), torch.linspace(-4, 4, 400)[:, None]
-y, y_test = observe(x), observe(x_test)
-
-# %%
-# Train a network in any way.
+y, y_test = ((2 * each).sin() + 0.3 * each + 0.15 * torch.randn_like(each) for each in (x, x_test))
 net = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
-optimizer = torch.optim.Adam(net.parameters(), lr=3e-3)
-for _ in range(30 if options.quick else 600):
-    optimizer.zero_grad()
-    nn.functional.mse_loss(net(x)[:, 0], y).backward()
-    optimizer.step()
-weights = {name: each.detach() for name, each in net.named_parameters()}
-
+train(net, nn.MSELoss(), x, y)
 
 # %%
-# The prior on the weights is centred at zero, so the GP's mean is what the linearised network gives there.
-class Laplace(gpytorch.models.ExactGP):
-    def __init__(self) -> None:
-        super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
-        self.covar_module = gpytorch.kernels.ScaleKernel(EmpiricalNTKernel(net))
+# The network stays the prediction, and gets a spread.
+laplace = LinearizedLaplace(net, "regression").fit(x, y)
+prediction = laplace.predict(x_test)
+mean, std = prediction.mean[:, 0], prediction.stddev[:, 0]
+noise_alone = mean, (net(x) - y).detach().std().expand(len(x_test))
+print(f"95% intervals cover {coverage(prediction, y_test[:, 0]):.0%} of the test targets.")
+print(f"Those from the training error alone cover {coverage(noise_alone, y_test[:, 0]):.0%}.")
 
-    def forward(self, x: torch.Tensor) -> MultivariateNormal:
-        output, change = torch.func.jvp(lambda w: torch.func.functional_call(net, w, x)[:, 0], (weights,), (weights,))
-        return MultivariateNormal(output - change, self.covar_module(x))
-
-
-model = Laplace()
-fit(model, progress=False)
+left.fill_between(x_test[:, 0], mean - 1.96 * std, mean + 1.96 * std, alpha=0.2, label="95% interval")
+left.plot(x_test, laplace.sample(x_test, 5)[..., 0].T, "C0", linewidth=0.5)
+left.plot(x_test, mean, "C0", label="network, and 5 draws")
+left.plot(x_test, y_test, ".", color="0.6", markersize=2, label="test")
+left.plot(x, y, "k.", markersize=4, label="training")
+left.set(xlabel="input", ylabel="target")
+left.legend(fontsize="small")
 
 # %%
-# The network stays the prediction. The GP adds the error bars.
-with torch.no_grad():
-    prediction = MultivariateNormal(net(x_test)[:, 0], model.likelihood(model(x_test)).lazy_covariance_matrix)
-    noise_alone = prediction.mean, (net(x)[:, 0] - y).std().expand(len(x_test))
-print(f"95% intervals cover {coverage(prediction, y_test):.0%} of the test targets.")
-print(f"Those from the training error alone cover {coverage(noise_alone, y_test):.0%}.")
+# A small CNN learns scikit-learn's digits. Some held-out images choose its prior.
+digits, order = load_digits(), torch.randperm(1797)
+images, labels = torch.tensor(digits.images / 16).float()[order, None], torch.tensor(digits.target)[order]
+sizes = [30, 20, 20, 1727] if options.quick else [600, 400, 797, 0]
+training, held_out, (images, labels), _ = zip(images.split(sizes), labels.split(sizes), strict=True)
+cnn = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(512, 10))
+train(cnn, nn.CrossEntropyLoss(), *training)
+laplace = LinearizedLaplace(cnn, "classification").fit(*training, held_out=held_out)
+print(laplace)
 
-(ax,) = plot_bands(x_test[:, 0], prediction, label="trained network", axes=pyplot.subplots(figsize=(6, 3.2))[1])
-ax.plot(x_test, y_test, ".", color="0.7", markersize=2, label="test")
-ax.plot(x, y, "k.", markersize=4, label="training")
-ax.legend(fontsize="small")
-pyplot.savefig(options.output, dpi=110, bbox_inches="tight")
+# %%
+# The test images are turned further and further.
+angles, rows = torch.arange(0.0, 91, 30 if options.quick else 10), []
+for angle in angles.deg2rad():
+    turn = torch.tensor([[angle.cos(), -angle.sin(), 0], [angle.sin(), angle.cos(), 0]]).expand(len(images), 2, 3)
+    grid = nn.functional.affine_grid(turn, list(images.shape), align_corners=False)
+    turned = nn.functional.grid_sample(images, grid, align_corners=False)
+    own, ours = cnn(turned).detach().softmax(1), laplace.predict_proba(turned)
+    rows.append([each.mean().item() for each in (own.amax(1), ours.amax(1), (ours.argmax(1) == labels).float())])
+right.plot(angles, rows, marker=".", label=["the network's confidence", "with LinearizedLaplace", "accuracy"])
+right.set(xlabel="degrees that the digits are turned", ylim=(0, 1.02))
+right.legend(fontsize="small")
+pyplot.savefig(options.output, dpi=110)
 print(f"Saved {options.output}")

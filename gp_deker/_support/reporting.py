@@ -1,6 +1,7 @@
 """Warnings and progress bars, which a caller can silence for its own thread."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterator
 
@@ -28,12 +29,10 @@ class Progress:
     _done = 0.0
 
     @contextlib.contextmanager
-    def counting(self, total: int, wanted: bool, unit: str = "pair") -> Iterator[None]:
+    def counting(self, total: int | None, wanted: bool, unit: str = "pair", job: str = "kernel") -> Iterator[None]:
         shown = wanted and not NO_BARS
         self._done = 0.0
-        self._bar = tqdm(
-            desc="kernel", total=total, unit=unit, leave=False, delay=_SECONDS_BEFORE_A_BAR, disable=not shown
-        )
+        self._bar = tqdm(desc=job, total=total, unit=unit, leave=False, delay=_SECONDS_BEFORE_A_BAR, disable=not shown)
         with self._bar:
             yield
 
@@ -41,4 +40,4 @@ class Progress:
         """A piece of work may be a fraction of a unit. The bar shows whole ones."""
         if self._bar is not None:
             self._done += done
-            self._bar.update(min(round(self._done), self._bar.total) - self._bar.n)
+            self._bar.update(min(round(self._done), self._bar.total or math.inf) - self._bar.n)
