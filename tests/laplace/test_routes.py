@@ -153,3 +153,13 @@ def test_the_large_routes_hold_nothing_of_rows_times_their_size(route, monkeypat
             results.append(laplace.fit(x, x[:, :3].argmax(1)).predict_proba(x[:20]))
         assert largest.size < 3000 * 50
     assert_matches(*results)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("route", ROUTES)
+def test_cuda_agrees_with_the_cpu(route):
+    module, x, y = mlp(3), torch.randn(20, 4), torch.arange(20) % 3
+    on_cpu = LinearizedLaplace(module, "classification", route=route).fit(x, y).predict_proba(x + 1)
+    on_gpu = LinearizedLaplace(module.cuda(), "classification", route=route).fit(x, y).predict_proba(x + 1)
+    assert on_gpu.is_cuda
+    assert_matches(on_gpu.cpu(), on_cpu, 1e-8)

@@ -111,7 +111,9 @@ def test_a_module_that_was_misread_has_other_values_until_its_state_is_loaded():
 
 
 def test_the_files_hold_every_class_that_can_be_saved():
-    kinds = {type(each) for entry in SAVED.values() for each in objects_in(pickle.loads(entry["pickle"]))}
+    laplace = lzma.decompress((FOLDER / "laplace_format_4.pickle.xz").read_bytes())
+    pickles = [laplace, *(entry["pickle"] for entry in SAVED.values())]
+    kinds = {type(each) for saved in pickles for each in objects_in(pickle.loads(saved))}
     assert set(_saved.KINDS.values()) - kinds == set()
 
 
