@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from measure import print_table
-from results import ResultLog, mean_and_error
-from scipy.stats import norm
+from results import ResultLog
+from scipy.stats import gmean, norm
 
 from gp_deker.estimators import InfiniteWidthRegressor
 from gp_deker.metrics import coverage, crps
@@ -17,6 +17,7 @@ from gp_deker.metrics import coverage, crps
 QUANTILES = np.arange(1, 100) / 100
 #: The ends of the 95% interval come last.
 ASKED = np.array([*QUANTILES, 0.025, 0.975])
+LEVELS = (50, 80, 95)
 
 
 class Split(NamedTuple):
@@ -39,8 +40,8 @@ def load(path: Path, seed: int) -> Split:
     return Split(train.iloc[:, :-1], train.iloc[:, -1].to_numpy(), test.iloc[:, :-1], test.iloc[:, -1].to_numpy())
 
 
-def regressor(split: Split, target_transform: str | None = "auto") -> Forecast:
-    model = InfiniteWidthRegressor(target_transform=target_transform).fit(split.x, split.y)
+def regressor(split: Split) -> Forecast:
+    model = InfiniteWidthRegressor().fit(split.x, split.y)
     return Forecast(model.predict(split.x_test), model.predict_quantiles(split.x_test, ASKED))
 
 
@@ -67,47 +68,41 @@ def forest(split: Split) -> Forecast:
     return Forecast(model.predict(x_test, "mean"), model.predict(x_test, ASKED.tolist()))
 
 
-METHODS = {
-    "Regressor": regressor,
-    "untransformed": lambda split: regressor(split, None),
-    "CatBoost": catboost,
-    "Quantile forest": forest,
-}
+METHODS = {"Regressor": regressor, "CatBoost": catboost, "Quantile forest": forest}
 
 
 def scores(method: str, split: Split) -> dict[str, float]:
     start = time.perf_counter()
     (mean, quantiles), y, unit = METHODS[method](split), split.y_test, split.y.std()
-    result = {
+    return {
         "seconds": time.perf_counter() - start,
         "crps": crps(quantiles[:, : len(QUANTILES)], y, quantiles=QUANTILES) / unit,
         "rmse": np.sqrt(np.mean((mean - y) ** 2)) / unit,
-        "coverage": 100 * coverage(quantiles, y, quantiles=ASKED),
+        **{f"{level}%": 100 * coverage(quantiles, y, level / 100, quantiles=ASKED) for level in LEVELS},
     }
-    for number, rows in enumerate(np.array_split(mean.argsort(), 4)):
-        result[f"quarter {number}"] = 100 * coverage(quantiles[rows], y[rows], quantiles=ASKED)
-    return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", type=Path, help="CSV files whose last column is the target")
-    parser.add_argument("--splits", nargs="+", type=int, default=list(range(5)))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["Regressor", "CatBoost", "Quantile forest"])
+    parser.add_argument("--splits", nargs="+", type=int, default=list(range(3)))
     parser.add_argument("--results", default="results/tables.jsonl")
     options = parser.parse_args()
-    log, rows = ResultLog(options.results), []
+    log, means = ResultLog(options.results), {}
     for path in options.tables:
-        for method in options.methods:
+        for method in METHODS:
             for seed in options.splits:
                 if (path.stem, seed, method) not in log:
                     log.add((path.stem, seed, method), scores(method, load(path, seed)))
-            runs = pd.DataFrame([log[path.stem, seed, method] for seed in options.splits])
-            errors = [mean_and_error(runs[name].tolist()) for name in ("crps", "rmse")]
-            covered = runs["coverage"].mean(), runs.filter(like="quarter").mean().min()
-            rows.append([path.stem, method, *errors, *(f"{each:.1f}" for each in covered), runs["seconds"].mean()])
-    header = ["Table", "Method", "CRPS", "RMSE", "95% coverage", "In the worst quarter", "Seconds"]
-    print_table("Errors over the training targets' deviation", header, rows)
+            means[method, path.stem] = pd.DataFrame(log[path.stem, seed, method] for seed in options.splits).mean()
+    runs = pd.DataFrame(means).T
+    ours, trees = runs.loc["Regressor"], runs.drop("Regressor").groupby(level=1, sort=False).min()
+    errors = runs["crps"].unstack(0).loc[ours.index, list(METHODS)]
+    errors[["CRPS ratio", "RMSE ratio"]] = (ratios := ours / trees)[["crps", "rmse"]]
+    rows = [*errors.itertuples(), ["Geometric mean", *[""] * len(METHODS), *gmean(ratios[["crps", "rmse"]])]]
+    print_table("CRPS over the training targets' deviation, and ratios to the better tree", ["Table", *errors], rows)
+    averages = runs.groupby(level=0, sort=False).mean().drop(columns=["crps", "rmse"])
+    print_table("Time and coverage, on average", ["Method", *averages], list(averages.itertuples()))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import torch
 from matplotlib.figure import Figure
 
 from gp_deker import GradientFlow, NTKernel
+from gp_deker.estimators import InfiniteWidthClassifier
 from gp_deker.plotting import plot_bands, plot_effect, plot_losses, plot_relevances, plot_reliability
 
 from .estimators.support import quick
@@ -51,9 +52,11 @@ LIFT = {"clay": 0.0, "loam": 2.0, "sand": -1.0}
 def field():
     """An additive target, so that each column's effect is its own term."""
     rng = np.random.default_rng(0)
-    x = pd.DataFrame({"junk": rng.normal(size=90), "rain": rng.uniform(-2, 2, 90), "soil": rng.choice(list(LIFT), 90)})
-    x.index = rng.permutation(90)
-    y = x["rain"].abs() + x["soil"].map(LIFT) + 0.05 * rng.normal(size=90)
+    x = pd.DataFrame(
+        {"junk": rng.normal(size=150), "rain": rng.uniform(-2, 2, 150), "soil": rng.choice(list(LIFT), 150)}
+    )
+    x.index = rng.permutation(150)
+    y = x["rain"].abs() + x["soil"].map(LIFT) + 0.05 * rng.normal(size=150)
     x.loc[3, "junk"] = np.nan
     return x, y, quick().fit(x, y)
 
@@ -91,6 +94,27 @@ def test_the_band_is_that_of_the_average_over_rows(field):
     drawn = corners[corners[:, 0] == x["rain"][:20].min(), 1]
     draws = regressor.sample_y(x[:20].assign(rain=x["rain"][:20].min()), 20_000, include_noise=False).mean(0)
     np.testing.assert_allclose([drawn.min(), drawn.max()], np.quantile(draws, [0.05, 0.95]), atol=0.06 * draws.std())
+
+
+def test_a_classifiers_plots(field):
+    x, y, _ = field
+    labels = np.where(y > y.median(), "$high$", "_low")
+    classifier, axes = InfiniteWidthClassifier().fit(x, labels), Figure().subplots(4)
+    bars = plot_relevances(classifier, ax=axes[0]).patches
+    assert [bar.get_width() for bar in bars] == sorted(classifier.relevances_.values())
+    for ax, name in zip(axes[1:], ("rain", "soil"), strict=False):
+        high, low = (line.get_ydata() for line in plot_effect(classifier, x[:40], name, ax=ax).lines)
+        np.testing.assert_allclose(high + low, 1)
+        assert high[0] == pytest.approx(
+            classifier.predict_proba(x[:40].assign(**{name: x[name][:40].min()}))[:, 0].mean()
+        )
+        assert [text.get_text() for text in ax.get_legend().get_texts()] == ["$high$", "_low"]
+
+    chances = np.repeat([[0.6, 0.4], [0.1, 0.9]], 40, axis=0)
+    curve = plot_reliability(chances, ["a"] * 80, classes=["a", "b"], ax=axes[3]).lines[1]
+    np.testing.assert_allclose(curve.get_xydata(), np.repeat([[0.6, 1], [0.9, 0]], 4, axis=0))
+    with pytest.raises(ValueError, match="classifier's classes_"):
+        plot_reliability(chances, [0] * 80, classes=["a", "b"], ax=axes[3])
 
 
 def test_column_plots_name_what_is_wrong(field):

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from gpytorch import Module
 from gpytorch.constraints import Interval
-from gpytorch.models import ExactGP
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -62,9 +62,12 @@ class _Coordinate:
 
 
 class Coordinates:
-    """All of a model's parameters that require a gradient."""
+    """All of a model's parameters that require a gradient.
 
-    def __init__(self, model: ExactGP, units: Mapping[Tensor, Tensor | float], ties: Mapping[Tensor, Tensor]) -> None:
+    :param ties: For some parameters, a number for each entry. Entries with the same number are kept equal.
+    """
+
+    def __init__(self, model: Module, units: Mapping[Tensor, Tensor | float], ties: Mapping[Tensor, Tensor]) -> None:
         self._parts = [
             _Coordinate(parameter, constraint, units.get(parameter, 1.0), ties.get(parameter))
             for _, parameter, constraint in model.named_parameters_and_constraints()

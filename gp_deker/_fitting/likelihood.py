@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from gpytorch import Module
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.models import ExactGP
 from gpytorch.priors import Prior
@@ -65,13 +66,15 @@ def evidence(model: ExactGP, density: Density | None = None) -> Evidence:
 
     with GLOBAL_STATE_LOCK:
         further_terms = [term.loss(*model.train_inputs) for term in model.added_loss_terms()]
-    further_terms += [
-        _log_prior(name, prior, closure(module)) for name, module, prior, closure, _ in model.named_priors()
-    ]
+    further_terms += log_priors(model)
     total = data + sum(_sum_over_batch(term, batch_shape) for term in further_terms)
     if not total.isfinite():
         raise NanError(f"The log marginal likelihood is {total.item()}.")
     return Evidence(data, total)
+
+
+def log_priors(module: Module) -> list[Tensor]:
+    return [_log_prior(name, prior, closure(owner)) for name, owner, prior, closure, _ in module.named_priors()]
 
 
 def _flat_residual(marginal: MultivariateNormal, targets: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NotPSDError
 from scipy.optimize import Bounds
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._support.reporting import NO_WARNINGS
@@ -23,19 +22,14 @@ from .stochastic import LogDensity
 
 
 class Optimizer:
-    """Maximises the evidence of a model in training mode.
+    """Maximises the evidence of a model in training mode."""
 
-    :param ties: For some parameters, a number for each entry. Entries with the same number are kept equal.
-    """
-
-    def __init__(
-        self, model: ExactGP, max_iter: int, progress: bool, ties: Mapping[Tensor, Tensor] | None = None
-    ) -> None:
+    def __init__(self, model: ExactGP, max_iter: int, progress: bool) -> None:
         self._model, self._max_iter, self._progress = model, max_iter, progress
         self._points = model.train_targets.numel()
         scale = math.sqrt(target_variance(model.train_targets.double().flatten()))
         self._log_scale = math.log(scale)
-        self._coordinates, self.density = Coordinates(model, natural_units(model, scale), ties or {}), LogDensity()
+        self._coordinates, self.density = Coordinates(model, natural_units(model, scale), {}), LogDensity()
         self._originals = [parameter.detach().clone() for parameter in self._coordinates.parameters]
         self._failure: Exception | str = "Its gradient is not finite."
 
@@ -43,7 +37,7 @@ class Optimizer:
         """A start scaled to the data, if there is one, and the model's own."""
         starts = [self._coordinates.read()]
         try:
-            with _searching(self._model), contextlib.suppress(*NUMERICAL_FAILURES):
+            with searching(self._model), contextlib.suppress(*NUMERICAL_FAILURES):
                 scale_to_data(self._model)
                 starts.insert(0, self._coordinates.read())
         finally:
@@ -78,7 +72,7 @@ class Optimizer:
             bar.update()
 
         try:
-            with tqdm(desc="fit", disable=not self._progress) as bar, _searching(self._model):
+            with tqdm(desc="fit", disable=not self._progress) as bar, searching(self._model):
                 for search in searches:
                     search.run(0, None, show)
                 for search, rival in zip(searches, [None, *searches], strict=False):
@@ -109,7 +103,7 @@ class Optimizer:
 
 
 @contextlib.contextmanager
-def _searching(model: ExactGP) -> Iterator[None]:
+def searching(model: torch.nn.Module) -> Iterator[None]:
     """The conditions under which trial points are evaluated."""
     saved = [(module, module.active_dims) for module in model.modules() if isinstance(module, Kernel)]
     try:

@@ -18,7 +18,7 @@ from .calls import Calls, Tap
 from .factors import Jacobian, stays_factored
 from .linearization import Linearization
 from .unfused import UnfusedLayers
-from .ways import Expansion, by_batch, by_row, by_vmap
+from .ways import FirstOrder, by_batch, by_row, by_vmap
 
 # The activations and derivatives of the rows that run together hold about this many numbers.
 _NUMBERS_IN_A_RUN = 2**25
@@ -36,7 +36,7 @@ class Plan:
     """What a trial on one row shows."""
 
     #: The quickest first.
-    ways: list[Callable[[Linearization, Batch, Mapping[str, Tap]], Expansion]]
+    ways: list[Callable[[Linearization, Batch, Mapping[str, Tap]], FirstOrder]]
     #: For the parameters that nothing but one layer reads.
     taps: Mapping[str, Tap]
     #: For one row.
@@ -76,13 +76,13 @@ class Differentiator:
             if not self._can_vmap:
                 network.check_is_function_of_row(x, _REPEATS_IN_DOUBT)
 
-    def __call__(self, x: Batch) -> Expansion:
+    def __call__(self, x: Batch) -> FirstOrder:
         """For a block of one row or more."""
         plan, x = self.plan(x), x if torch.is_grad_enabled() else map_batch(Tensor.detach, x)
         size = max(1, _NUMBERS_IN_A_RUN // (plan.activations + plan.numbers))
         with self._recording():
             runs = [self._run(each, plan) for each in split_batch(x, size)]
-        return Expansion(torch.cat([run.outputs for run in runs]), Jacobian.joined([run.jacobian for run in runs]))
+        return FirstOrder(torch.cat([run.outputs for run in runs]), Jacobian.joined([run.jacobian for run in runs]))
 
     def plan(self, x: Batch) -> Plan:
         if (layout := layout_of(x)) not in self._plans:
@@ -104,7 +104,7 @@ class Differentiator:
             return False
         return True
 
-    def _run(self, x: Batch, plan: Plan) -> Expansion:
+    def _run(self, x: Batch, plan: Plan) -> FirstOrder:
         *quicker, last = plan.ways
         for place, way in enumerate(quicker):
             with contextlib.suppress(RuntimeError):

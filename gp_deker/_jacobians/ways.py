@@ -18,7 +18,7 @@ from .linearization import Linearization
 from .unfused import UnfusedLayers
 
 
-class Expansion(NamedTuple):
+class FirstOrder(NamedTuple):
     """A network at some rows, to first order in its weights."""
 
     #: ``rows x outputs``.
@@ -26,7 +26,7 @@ class Expansion(NamedTuple):
     jacobian: Jacobian
 
 
-def by_batch(network: Linearization, x: Batch, taps: Mapping[str, Tap]) -> Expansion:
+def by_batch(network: Linearization, x: Batch, taps: Mapping[str, Tap]) -> FirstOrder:
     """One plain forward pass, and a backward pass for each output. All the parameters in use must be tapped."""
     rows, keeps_graph, trained = row_count(x), _is_differentiated(x), network.trained_tensors
     unused = {name: each.clone().requires_grad_() for name, each in trained.items() if name not in taps}
@@ -69,7 +69,7 @@ def by_batch(network: Linearization, x: Batch, taps: Mapping[str, Tap]) -> Expan
     return _expansion(network, outputs, parts, keeps_graph)
 
 
-def by_vmap(network: Linearization, x: Batch, taps: Mapping[str, Tap]) -> Expansion:
+def by_vmap(network: Linearization, x: Batch, taps: Mapping[str, Tap]) -> FirstOrder:
     """Any parameters, in a module that does not branch on values and has no checkpoints."""
     rows, trained = row_count(x), network.trained_tensors
     start = trained | {name: trained[name].new_zeros(tap.shape) for name, tap in taps.items()}
@@ -91,7 +91,7 @@ def by_vmap(network: Linearization, x: Batch, taps: Mapping[str, Tap]) -> Expans
     return _expansion(network, outputs, parts, keeps_graph=True)
 
 
-def by_row(network: Linearization, x: Batch, taps: Mapping[str, Tap]) -> Expansion:
+def by_row(network: Linearization, x: Batch, taps: Mapping[str, Tap]) -> FirstOrder:
     """Plain autograd, with no taps, takes whatever the module trains with."""
     keeps_graph, outputs, gradients = _is_differentiated(x), [], list[list[Tensor]]()
     leaves = {name: each.clone().requires_grad_() for name, each in network.trained_tensors.items()}
@@ -138,9 +138,9 @@ def _zeros(parameter: Tensor, outputs: Tensor) -> Factors:
     return Factors.of_layer(parameter.new_zeros(*outputs.shape, 1, units), inputs)
 
 
-def _expansion(network: Linearization, outputs: Tensor, parts: Mapping[str, Factors], keeps_graph: bool) -> Expansion:
+def _expansion(network: Linearization, outputs: Tensor, parts: Mapping[str, Factors], keeps_graph: bool) -> FirstOrder:
     jacobian = []
     for name, factor in network.trained.items():
         part = parts[name] if keeps_graph else parts[name].map(Tensor.detach)
         jacobian.append(part if factor == 1 else part._replace(derivatives=factor**0.5 * part.derivatives))
-    return Expansion(outputs.detach(), Jacobian(jacobian))
+    return FirstOrder(outputs.detach(), Jacobian(jacobian))

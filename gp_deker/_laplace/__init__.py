@@ -16,7 +16,7 @@ from .._support.checks import check_choice, check_count, check_module, check_num
 from .._support.memory import require_memory
 from .._support.reporting import Progress
 from .curvature import Route
-from .data import Rows
+from .data import Batches
 from .fitting import LaplaceSettings, LikelihoodName, WeightPosterior, fit_posterior
 from .likelihoods import log_probabilities, logit_variances
 from .network import Block, TrainedNetwork, uncertain_names
@@ -85,7 +85,7 @@ class LinearizedLaplace(Saved):
             precision and the noise better than the training rows can.
         """
         module = self._posterior.network.module() if self._module is None else self._module
-        training, others = Rows(x, y, needs_targets=True), None if held_out is None else Rows.held_out(held_out)
+        training, others = Batches(x, y, needs_targets=True), None if held_out is None else Batches.held_out(held_out)
         self._fitted = fit_posterior(TrainedNetwork(module), training, others, self._settings, self.progress)
         return self
 
@@ -187,7 +187,7 @@ class LinearizedLaplace(Saved):
 
     def _blocks(self, x: Any, numbers_an_output: int) -> Iterator[Block]:
         """:param numbers_an_output: How many the caller keeps for each output of each row."""
-        rows, network, outputs = Rows(x, needs_targets=False), self._posterior.network, len(self._posterior.noise)
+        rows, network, outputs = Batches(x, needs_targets=False), self._posterior.network, len(self._posterior.noise)
         needed, what = 3 * 8 * (rows.about or 0) * outputs * numbers_an_output, f"The result for {rows.about} rows"
         require_memory(needed, network.linearization.like.device, what, "Pass fewer at a time.")
         is_empty = True

@@ -24,7 +24,7 @@ _DEFAULT_RANK, _LEAST_RANK = 1024, 16
 _MEMORY_SHARE = 1 / 8
 
 
-class Projection(NamedTuple):
+class Projected(NamedTuple):
     """Some rows' Jacobians, split into their parts along the directions and outside them."""
 
     #: ``rows x outputs x directions``.
@@ -32,10 +32,10 @@ class Projection(NamedTuple):
     #: ``rows x outputs x outputs``: the products of what is outside.
     remainder: Tensor
 
-    def centred(self) -> "Projection":
+    def centred(self) -> "Projected":
         """That of the outputs less their mean."""
         half = self.remainder - self.remainder.mean(1, keepdim=True)
-        return Projection(self.coordinates - self.coordinates.mean(1, keepdim=True), half - half.mean(2, keepdim=True))
+        return Projected(self.coordinates - self.coordinates.mean(1, keepdim=True), half - half.mean(2, keepdim=True))
 
 
 @saved_as("curvature")
@@ -54,13 +54,13 @@ class Curvature(NamedTuple):
         products = jacobian.times(self.anchors).squeeze(-1)
         return products if self.mixing is None else products @ self.mixing
 
-    def project(self, jacobian: Jacobian) -> Projection:
+    def project(self, jacobian: Jacobian) -> Projected:
         coordinates, (rows, outputs) = self.coordinates(jacobian), jacobian.shape
         if self.mixing is None:
-            return Projection(coordinates, coordinates.new_zeros(rows, outputs, outputs))
-        return Projection(coordinates, jacobian.paired(jacobian) - coordinates @ coordinates.mT)
+            return Projected(coordinates, coordinates.new_zeros(rows, outputs, outputs))
+        return Projected(coordinates, jacobian.paired(jacobian) - coordinates @ coordinates.mT)
 
-    def variances(self, projection: Projection, precisions: Tensor) -> Tensor:
+    def variances(self, projection: Projected, precisions: Tensor) -> Tensor:
         """``precisions x rows x outputs``, for each of these prior precisions."""
         along = projection.coordinates.square() @ (self.values.unsqueeze(-1) + precisions).reciprocal()
         outside = projection.remainder.diagonal(dim1=1, dim2=2).clamp_min(0).unsqueeze(-1) / precisions
@@ -80,7 +80,7 @@ class Curvature(NamedTuple):
         removed = self.coordinates(normal).squeeze(1) * (1 - kept)
         return lambda rows: (rows.times(normal).squeeze(-1) - self.coordinates(rows) @ removed.mT) / precision**0.5
 
-    def covariances(self, projection: Projection, precision: float) -> Tensor:
+    def covariances(self, projection: Projected, precision: float) -> Tensor:
         """``rows x outputs x outputs``."""
         coordinates, remainder = projection
         if self.mixing is not None:

@@ -24,7 +24,7 @@ class Labelled(NamedTuple):
     y: Tensor
 
 
-class Rows:
+class Batches:
     """Inputs, or a loader of them. They can be read many times, and each pass may have its own order.
 
     :param needs_targets: If not, any targets are ignored.
@@ -48,7 +48,7 @@ class Rows:
                 self.about = len(x.sampler)
 
     @classmethod
-    def held_out(cls, given: Any) -> "Rows":
+    def held_out(cls, given: Any) -> "Batches":
         """From a pair of inputs and targets, or from whatever brings its own targets."""
         is_pair = isinstance(given, list | tuple) and len(given) == 2 and not _is_loader(given[1:])
         return cls(*given, needs_targets=True) if is_pair else cls(given, needs_targets=True)

@@ -11,7 +11,7 @@ from .._jacobians.batches import layout_of, row_count, rows_of
 from .._jacobians.factors import Jacobian
 from .._jacobians.products import NUMBERS_KEPT
 from .._support.reporting import Progress
-from .data import Labelled, Rows
+from .data import Batches, Labelled
 from .likelihoods import Likelihood
 from .network import Block, TrainedNetwork
 
@@ -33,7 +33,9 @@ class Examples:
     :param name: What the rows are, for messages.
     """
 
-    def __init__(self, name: str, rows: Rows, network: TrainedNetwork, likelihood: Likelihood, progress: bool) -> None:
+    def __init__(
+        self, name: str, rows: Batches, network: TrainedNetwork, likelihood: Likelihood, progress: bool
+    ) -> None:
         self._rows, self._network, self._likelihood, self._progress = rows, network, likelihood, progress
         self._kept: list[Block] | None = None
         self._summary: Summary | None = None

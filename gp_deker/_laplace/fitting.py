@@ -9,7 +9,7 @@ from torch import Tensor
 from .._jacobians.factors import Jacobian
 from .._saved import saved_as
 from .curvature import Curvature, Route, choose_route, find_curvature
-from .data import Rows
+from .data import Batches
 from .examples import Examples
 from .likelihoods import Classification, Likelihood, Regression, curvature_root
 from .network import TrainedNetwork
@@ -40,7 +40,7 @@ class WeightPosterior(NamedTuple):
 
 
 def fit_posterior(
-    network: TrainedNetwork, rows: Rows, held_out_rows: Rows | None, settings: LaplaceSettings, progress: bool
+    network: TrainedNetwork, rows: Batches, held_out_rows: Batches | None, settings: LaplaceSettings, progress: bool
 ) -> WeightPosterior:
     is_regression, like = settings.likelihood == "regression", network.linearization.like
     likelihood: Likelihood = Regression if is_regression else Classification

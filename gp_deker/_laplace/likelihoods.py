@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot
 from torch.overrides import TorchFunctionMode
 
 from .._jacobians.batches import Batch
-from .curvature import Curvature, Projection
+from .curvature import Curvature, Projected
 from .network import TrainedNetwork
 
 
@@ -83,7 +83,7 @@ def log_probabilities(logits: Tensor, variances: Tensor | None = None) -> Tensor
     return (logits if logits.size(-1) > 1 else torch.cat([torch.zeros_like(logits), logits], -1)).log_softmax(-1)
 
 
-def logit_variances(curvature: Curvature, projection: Projection, precisions: Tensor) -> Tensor:
+def logit_variances(curvature: Curvature, projection: Projected, precisions: Tensor) -> Tensor:
     """What all the logits share never shrinks with more data, and changes no probability. So it is left out."""
     return curvature.variances(projection.centred() if projection.remainder.size(1) > 1 else projection, precisions)
 

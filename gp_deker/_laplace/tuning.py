@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .curvature import Curvature, Projection
+from .curvature import Curvature, Projected
 from .examples import Examples
 from .likelihoods import curvature_root, log_probabilities, logit_variances, residuals
 
@@ -20,7 +20,7 @@ _STAND_INS = 2000
 _LEAST_NOISE_FACTOR = 1e-6
 
 
-class Hyperparameters(NamedTuple):
+class PriorAndNoise(NamedTuple):
     prior_precision: float
     #: On the noise that the curvature was found with.
     noise_factor: float
@@ -33,7 +33,7 @@ def tune_regression(
     prior_precision: float | None,
     noise: Tensor,
     is_noise_fixed: bool,
-) -> Hyperparameters:
+) -> PriorAndNoise:
     """By the held-out rows' likelihood, or else by the evidence.
 
     The covariance depends on the ridge, which is the prior precision times the noise factor, and grows with the factor.
@@ -41,7 +41,7 @@ def tune_regression(
     :param noise: For each output, the variance that the curvature was found with.
     """
     if prior_precision is not None and is_noise_fixed:
-        return Hyperparameters(prior_precision, 1.0)
+        return PriorAndNoise(prior_precision, 1.0)
     summary = training.summary()
     if prior_precision is None:
         ridges = _around((summary.square_norms / noise).mean())
@@ -66,7 +66,7 @@ def tune_regression(
             log_spread += spread.log().sum((1, 2))
         fitted, losses = scored(misfit, log_spread, held_out.count * len(noise))
         best = _best_near(best, losses)
-    return Hyperparameters(prior_precision or float(ridges[best] / fitted[best]), float(fitted[best]))
+    return PriorAndNoise(prior_precision or float(ridges[best] / fitted[best]), float(fitted[best]))
 
 
 def tune_classification(curvature: Curvature, training: Examples, held_out: Examples | None) -> float:
@@ -90,7 +90,7 @@ def tune_classification(curvature: Curvature, training: Examples, held_out: Exam
 
 class _Scored(NamedTuple):
     logits: Tensor
-    projection: Projection
+    projection: Projected
     labels: Tensor
 
 

@@ -35,10 +35,7 @@ class Prediction(NamedTuple):
 
 @saved_as("left out")
 class LeftOut(NamedTuple):
-    """For some training rows, the error and the variance of predicting each one's target from all the others.
-
-    A row may take a *group* of others with it. The error is then the shift that suits the whole group best.
-    """
+    """For some training rows, the error and the variance of predicting each one's target from the other groups."""
 
     rows: Tensor
     error: Tensor
@@ -108,20 +105,12 @@ class CholeskyPosterior(Posterior):
     def weights(self, options: SolverOptions) -> Tensor:
         return self._weights
 
-    def whiten(self, columns: Tensor) -> Tensor:
-        """The inner products of the results are those of the columns under the inverse covariance."""
-        return self._with_factor(lambda rhs, factor: torch.linalg.solve_triangular(factor, rhs, upper=False), columns)
-
     def left_out(self, groups: Tensor) -> LeftOut:
-        """:param groups: Sparse and n x n: how much each other row belongs to a row's group. There are no batches."""
-        # The inverse is symmetric, and a sparse product is many times faster if its rows lie in one piece.
-        inverse, rows = torch.cholesky_inverse(self._factor).mT, torch.arange(len(groups), device=groups.device)
-        parts = (groups.index_select(0, rows[each]) for each in chunks(len(rows), len(rows)))
-        precisions = [torch.linalg.vecdot(part.to_dense(), part @ inverse) for part in parts]
-        return _left_out(rows, groups @ self._weights, torch.cat(precisions))
+        """:param groups: A number from 0 for each row. There are no batches."""
+        return leave_out_by_factor(groups, self._weights, self._factor)
 
     def _explain(self, columns: Tensor, options: SolverOptions) -> Explained:
-        whitened = self.whiten(columns)
+        whitened = self._with_factor(lambda rhs, root: torch.linalg.solve_triangular(root, rhs, upper=False), columns)
         return Explained(whitened, whitened)
 
     def _with_factor(self, solve: Callable[[Tensor, Tensor], Tensor], rhs: Tensor) -> Tensor:
@@ -157,14 +146,19 @@ class IterativePosterior(Posterior):
         return solved.solution.squeeze(-1)
 
     def left_out(self, groups: Tensor, options: SolverOptions) -> LeftOut:
-        size, noise = self._covariance.size(-1), diagonal(self._covariance.linear_ops[1])
-        rows = torch.randperm(size, generator=torch.Generator().manual_seed(0), device="cpu")[:_SAMPLED_ROWS]
-        rows, inverse_diagonal = rows.to(noise.device), []
-        for chunk in (rows[each] for each in chunks(len(rows), size)):
+        """Of some groups, drawn at random."""
+        sizes, noise = groups.bincount(), diagonal(self._covariance.linear_ops[1])
+        order = torch.randperm(len(sizes), generator=torch.Generator().manual_seed(0), device="cpu").to(groups.device)
+        drawn = order[sizes[order].cumsum(0) - sizes[order] < _SAMPLED_ROWS]
+
+        def precisions(members: Tensor) -> Tensor:
             # Scaled to the noise, a unit vector needs the accuracy that a kernel column does.
-            units = groups.index_select(0, chunk).to_dense().mT * noise[chunk]
-            inverse_diagonal.append(torch.linalg.vecdot(*self._explain(units, options), dim=0) / noise[chunk].square())
-        return _left_out(rows, groups @ self.weights(options), torch.cat(inverse_diagonal))
+            units = (torch.nn.functional.one_hot(members, len(noise)) * noise).flatten(0, 1).mT
+            left, right = (each.unflatten(1, members.shape) / noise[members] for each in self._explain(units, options))
+            return torch.einsum("ngi,ngj->gij", left, right)
+
+        rows = torch.isin(groups, drawn).nonzero().squeeze(1)
+        return _leave_out(rows, groups, self.weights(options), precisions, len(noise))
 
     def _explain(self, columns: Tensor, options: SolverOptions) -> Explained:
         solved = self._solver_for(options).solve_kernel_columns(columns)
@@ -201,16 +195,16 @@ class InducingPosterior(Posterior):
         coefficients = torch.cholesky_solve(factor.mT @ residual.unsqueeze(-1), self._precision_root)
         self._weights = torch.linalg.solve_triangular(self._inducing_root.mT, coefficients, upper=True).squeeze(-1)
 
+        def precisions(members: Tensor) -> Tensor:
+            whitened = torch.linalg.solve_triangular(self._precision_root, factor[members.flatten()].mT, upper=False)
+            whitened = whitened.unflatten(1, members.shape)
+            unit = (1 + 100 * torch.finfo(factor.dtype).eps) * torch.eye(members.size(1)).to(factor)
+            scales = deviation[members].unsqueeze(1) * deviation[members].unsqueeze(2)
+            return (unit - torch.einsum("mgi,mgj->gij", whitened, whitened)) / scales
+
         # The n x m factor is too large to keep, so what leaving out needs from it is taken now.
-        rows, precisions = torch.arange(len(residual), device=residual.device), []
-        for each in chunks(*factor.shape):
-            part = groups.index_select(0, rows[each]) * deviation.reciprocal()
-            whitened = torch.linalg.solve_triangular(self._precision_root, (part @ factor).mT, upper=False)
-            without_signal = (part * part).sum(-1).to_dense()
-            least = torch.finfo(factor.dtype).eps * without_signal
-            precisions.append((without_signal - whitened.square().sum(0)).clamp_min(least))
         solved = (residual - factor @ coefficients.squeeze(-1)) / deviation
-        self.left_out = _left_out(rows, groups @ solved, torch.cat(precisions))
+        self.left_out = _leave_out(torch.arange(len(groups)).to(groups), groups, solved, precisions, factor.size(1))
 
     def weights(self, options: SolverOptions) -> Tensor:
         return self._weights
@@ -227,8 +221,31 @@ def chunks(rows: int, entries_for_each: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, max(1, rows), size)]
 
 
-def _left_out(rows: Tensor, solved_targets: Tensor, inverse_diagonal: Tensor) -> LeftOut:
-    return LeftOut(rows, solved_targets[rows] / inverse_diagonal, 1 / inverse_diagonal)
+def leave_out_by_factor(groups: Tensor, solved: Tensor, factor: Tensor) -> LeftOut:
+    """:param solved: The inverse covariance times the targets, which may have several columns.
+    :param factor: The covariance's Cholesky factor.
+    """
+    inverse, rows = torch.cholesky_inverse(factor), torch.arange(len(groups)).to(groups)
+    return _leave_out(rows, groups, solved, lambda members: inverse[members.unsqueeze(2), members.unsqueeze(1)], 1)
+
+
+def _leave_out(
+    rows: Tensor, groups: Tensor, solved: Tensor, precisions: Callable[[Tensor], Tensor], entries_a_row: int
+) -> LeftOut:
+    """A group's errors have as their covariance the inverse of its block of the inverse covariance.
+
+    :param precisions: Gives those blocks, for the ``groups x size`` rows of some groups of one size.
+    """
+    error, variance = torch.zeros_like(solved), solved.new_zeros(len(solved))
+    ordered = rows[groups[rows].argsort(stable=True)]
+    sizes = groups.bincount()[groups[ordered]]
+    for size in sizes.unique().tolist():
+        alike = ordered[sizes == size].view(-1, size)
+        for members in (alike[each] for each in chunks(len(alike), size * max(size, entries_a_row))):
+            covariance = torch.linalg.inv(precisions(members))
+            error[members] = torch.einsum("gij,gj...->gi...", covariance, solved[members])
+            variance[members] = covariance.diagonal(dim1=1, dim2=2)
+    return LeftOut(rows, error[rows], variance[rows])
 
 
 def _lower_triangle(covariance: LinearOperator) -> Tensor:

@@ -1,7 +1,7 @@
 """Reading pickles of formats 1 to 3, which name private classes and hold their attributes as they then were."""
 
+from . import estimators as estimators
 from . import kernels as kernels
 from . import old_names
-from . import regressors as regressors
 
 old_names.register()

@@ -4,7 +4,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from .. import activations, estimators, finite, kernels
+from .. import activations, finite, kernels
+from .. import estimators as public
 from .._engine.matrix_free import MatrixFreeOperator, OperatorPlan
 from .._flow import GradientFlow
 from .._network.description import Description
@@ -15,7 +16,7 @@ from .._recursions.recursion import Recursion
 from .._recursions.ties import HoldTies
 from .._saved import KINDS
 from ..finite._features import RandomFeatures
-from . import operators, regressors
+from . import estimators, operators
 from .kernels import description
 from .stand_ins import Old, becoming
 
@@ -65,20 +66,20 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "finite._module_network": {"ModuleNetwork": finite.Network},
     "finite._network": _own(finite, "Network"),
     # Estimators.
-    "estimators._calibration": {"VarianceScale": regressors.FirstVarianceScale},
+    "estimators._calibration": {"VarianceScale": estimators.FirstVarianceScale},
     "estimators._class_inputs": {"Preparation": "preparation"},
-    "estimators._classifier": _own(estimators, "InfiniteWidthClassifier"),
-    "estimators._encoding": {"Encoding": "encoding", "Levels": "levels", "Quantity": "quantity"},
+    "estimators._classifier": _own(public, "InfiniteWidthClassifier"),
+    "estimators._encoding": {"Encoding": estimators.StandardizedEncoding, "Levels": "levels", "Quantity": "quantity"},
     "estimators._ensemble": {"Ensemble": "ensemble"},
     "estimators._images": {"ChannelStandardizer": "channel scaling", "Layout": "image layout"}
-    | _own(estimators, "ImageWhitener"),
+    | _own(public, "ImageWhitener"),
     "estimators._member": {"Member": "member", "Noise": "noise"},
     "estimators._model": {"TabularGP": "model", "_scatter_precision": Old}
     | dict.fromkeys(["RepeatedRowsLikelihood", "RowNoiseLikelihood"], "likelihood"),
     "estimators._one_hot": {"Calibration": "calibration", "OneHotRegression": "one-hot regression"},
-    "estimators._posteriors": _own(regressors, "ExactPosterior MatrixFreePosterior SparsePosterior")
+    "estimators._posteriors": _own(estimators, "ExactPosterior MatrixFreePosterior SparsePosterior")
     | {"LeftOut": "left out"},
-    "estimators._regressor": _own(estimators, "InfiniteWidthRegressor"),
+    "estimators._regressor": _own(public, "InfiniteWidthRegressor"),
     "estimators._repeats": {"MergedRows": "merged rows"},
     "estimators._standardizer": {"Standardizer": "scaling"},
     "estimators._table": {"Standardizer": "scaling"},

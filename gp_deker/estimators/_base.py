@@ -1,10 +1,13 @@
 """What the regressor and the classifier share as scikit-learn estimators."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import torch
 from sklearn.base import BaseEstimator
+
+from ._encoding import TableEncoding
+from ._table import Array
 
 
 @contextlib.contextmanager
@@ -20,7 +23,9 @@ def keeping_earlier_fit(estimator: BaseEstimator) -> Iterator[None]:
 
 def forget_fit(estimator: BaseEstimator) -> None:
     """An earlier fit may have left attributes that the next does not set."""
-    for name in [name for name in vars(estimator) if name.endswith("_") or name in ("_ensemble", "_column_names")]:
+    for name in [
+        name for name in vars(estimator) if name.endswith("_") or name in ("_ensemble", "_column_names", "_rows")
+    ]:
         delattr(estimator, name)
 
 
@@ -29,3 +34,9 @@ def check_device(device: str | torch.device) -> torch.device:
         return torch.empty(0, dtype=torch.float64, device=device).device
     except (AssertionError, RuntimeError, TypeError) as error:
         raise ValueError(f"torch cannot compute in float64 on device={device!r}: {error} Use device='cpu'.") from error
+
+
+def named_relevances(estimator: BaseEstimator, encoding: TableEncoding, relevances: Array) -> dict[Hashable, float]:
+    """:param relevances: Of the features."""
+    names = getattr(estimator, "_column_names", [f"x{i}" for i in range(len(encoding.readers))])
+    return dict(zip(names, encoding.shares(relevances).tolist(), strict=True))

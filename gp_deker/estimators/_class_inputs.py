@@ -30,6 +30,10 @@ def read_inputs(estimator: BaseEstimator, inputs: Any, *, reset: bool) -> Inputs
     return images
 
 
+def select(inputs: Inputs, rows: np.ndarray) -> Inputs:
+    return [column.select(rows) for column in inputs] if isinstance(inputs, list) else inputs[rows]
+
+
 def as_array(inputs: Inputs) -> Array:
     """A table's cells as they are, for a kernel that takes them as pixels or as a network's inputs."""
     if not isinstance(inputs, list):

@@ -1,6 +1,6 @@
 """Calibrated classification of a table's rows, or of images."""
 
-from functools import partial
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -20,34 +20,34 @@ from .._support.lazy_kernels import diagonal, evaluate, lazy_matrix
 from .._support.memory import require_memory
 from .._support.precision import full_precision
 from .._support.reporting import NO_BARS
-from ..kernels import NTKernel
 from ._architectures import ARCHITECTURES, default_architecture, kernel_named
-from ._base import check_device, forget_fit, keeping_earlier_fit
-from ._class_inputs import Inputs, Preparation, as_array, is_convolutional, read_inputs, takes_columns
-from ._encoding import Encoding
-from ._fitter import Fitter
-from ._kernels import KernelLike, build_kernels, go_by_position
+from ._base import check_device, forget_fit, keeping_earlier_fit, named_relevances
+from ._class_inputs import Inputs, Preparation, as_array, is_convolutional, read_inputs, select, takes_columns
+from ._class_model import ClassModel, LabelledRows
+from ._encoding import TableEncoding
+from ._features import features_of
+from ._hyperparameters import KernelFit, Settings, draw_subset
+from ._kernels import DEFAULT_KERNELS, KernelLike, build_kernels, detail_for, relevances
 from ._labels import read_classes, read_labels
-from ._model import OneHotGP
-from ._one_hot import OneHotRegression, one_hot
+from ._memory import Memory
 from ._routes import check_subset, set_matrix_free
-from ._table import Array
+from ._rows import Measurements
+from ._table import Array, Places, read_groups, read_weights
 
 # Each chunk of test rows computes the training rows' own terms again.
 _ROWS_IN_A_CHUNK = 2048
-# In deciding whether the rows can support a lengthscale for each column, this many labels count as one numeric target.
-_LABELS_FOR_A_NUMBER = 5
+# Labels that follow a rule exactly would send the noise to zero, and the kernel's fit would chase that alone.
+_LEAST_NOISE = 0.01
 
 
 class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
-    """Gaussian process regression on one-hot labels, with probabilities calibrated by leave-one-out predictions.
+    """Gaussian process classification, with probabilities calibrated by leave-one-out predictions.
 
-    All classes share one kernel matrix and one eigendecomposition. ``X`` is a table, or an array of images with
-    their channels first or last.
+    All classes share one kernel matrix. ``X`` is a table, or an array of images with their channels first or last.
 
     :param kernel: A GPyTorch kernel, or a class or function that makes one from ``ard_num_dims``. It is copied.
         ``"patches"`` and the ten times slower ``"myrtle5"`` are convolutional NNGPs of whitened images. By default
-        an NTK for a table, ``"myrtle5"`` for images of up to 16 x 16 pixels, and ``"patches"`` for larger ones.
+        an NNGP for a table, ``"myrtle5"`` for images of up to 16 x 16 pixels, and ``"patches"`` for larger ones.
     :param fit_kernel: Whether to fit the kernel's hyperparameters by marginal likelihood. ``"auto"`` does unless the
         kernel is convolutional, whose matrix is then computed once.
     :param subset_size: Hyperparameters are fitted on at most this many rows. Predictions use all.
@@ -58,7 +58,8 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
 
     :ivar classes_: The labels, in the order of :meth:`predict_proba`'s columns.
     :ivar kernel_: The kernel that was used.
-    :ivar left_out_proba_: Each training row's probabilities from all the other rows. They estimate the accuracy.
+    :ivar left_out_proba_: Each training row's probabilities without its group or copies. They estimate the accuracy.
+    :ivar relevances_: For a table, each column's fraction of the inverse lengthscales, by name.
     :ivar n_iter_: The iterations of the kernel's fit.
 
     Example::
@@ -75,7 +76,7 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         kernel: KernelLike | Literal["patches", "myrtle5"] | None = None,
         *,
         fit_kernel: bool | Literal["auto"] = "auto",
-        subset_size: int = 1000,
+        subset_size: int = 3000,
         max_iter: int = 200,
         device: str | torch.device = "cpu",
         progress: bool = False,
@@ -89,18 +90,28 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         self.progress = progress
         self.random_state = random_state
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: ArrayLike | None = None
+    ) -> Self:
         """Fit the classifier. If that fails, an earlier fit is kept.
 
         :param X: A table, or an array of images.
         :param y: Labels of any one type.
+        :param sample_weight: A row of weight w counts as w copies of it would.
+        :param groups: For each row, a name such as its patient's. Predictions are then for new groups.
         """
         with keeping_earlier_fit(self), torch.inference_mode(False), BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress):
             forget_fit(self)
-            inputs = read_inputs(self, X, reset=True)
-            self.classes_, labels = read_classes(y)
+            inputs, labels = read_inputs(self, X, reset=True), read_labels(y)
             check_consistent_length(inputs[0].cells if isinstance(inputs, list) else inputs, labels)
-            self._fit(inputs, torch.tensor(labels, device=check_device(self.device)))
+            kept = (weights := read_weights(sample_weight, len(labels))) > 0
+            self.classes_, numbers = read_classes(labels[kept])
+            with full_precision(check_device(self.device)):
+                left_out = self._fit(select(inputs, kept), numbers, weights[kept], read_groups(groups, kept))
+            self.left_out_proba_ = np.empty((len(labels), len(self.classes_)))
+            self.left_out_proba_[kept] = np.exp(left_out)
+            if not kept.all():
+                self.left_out_proba_[~kept] = np.exp(self._predict(select(inputs, ~kept)))
         return self
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
@@ -112,16 +123,10 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         """The probabilities for ``X``, as ``rows x classes``."""
         return np.exp(self.predict_log_proba(X))
 
-    @torch.no_grad()
     def predict_log_proba(self, X: ArrayLike) -> Array:
         """The logarithms of :meth:`predict_proba`."""
         check_is_fitted(self)
-        rows, parts = self._rows.new_tensor(self._prepare(read_inputs(self, X, reset=False))), []
-        with BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress), full_precision(rows.device):
-            for chunk in rows.split(_ROWS_IN_A_CHUNK):
-                prior_variance = diagonal(lazy_matrix(self.kernel_, chunk, chunk))
-                parts.append(self._regression.log_probabilities(self._matrix(chunk), prior_variance))
-        return np.concatenate(parts)
+        return self._predict(read_inputs(self, X, reset=False))
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The share of the labels ``y`` that are predicted from ``X``, with each row's ``sample_weight`` if given."""
@@ -133,41 +138,75 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
-    def _fit(self, inputs: Inputs, labels: Tensor) -> None:
+    def _fit(self, inputs: Inputs, labels: Places, weights: Array, groups: Places | None) -> Array:
+        """Returns the left-out log probabilities."""
         if not isinstance(self.fit_kernel, bool | np.bool_) and self.fit_kernel != "auto":
             raise ValueError(f"Unknown fit_kernel={self.fit_kernel!r}. Choose from True, False or 'auto'.")
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
-        rows = len(labels)
-        require_memory(40 * rows**2, labels.device, f"Classifying with {rows} rows", "Fit on a sample of them.")
-        kernel, self._preparation = self._choose_kernel(inputs, min(subset_size, rows) // _LABELS_FOR_A_NUMBER)
+        device, count = check_device(self.device), len(labels)
+        require_memory(40 * count**2, device, f"Classifying with {count} rows", "Fit on a sample of them.")
+        kernel, self._preparation = self._choose_kernel(inputs, labels)
         is_fitted = not is_convolutional(kernel) if self.fit_kernel == "auto" else self.fit_kernel
         dtype = kernel.dtype if is_convolutional(kernel) and not is_fitted else torch.float64
-        self.kernel_, self.n_iter_ = kernel.to(labels.device, dtype), 0
-        self._rows = torch.tensor(self._prepare(inputs), dtype=dtype, device=labels.device)
-        set_matrix_free(kernel, False)
-        if is_fitted:
-            subset = np.sort(check_random_state(self.random_state).permutation(rows)[:subset_size])
-            check_subset([kernel], len(subset), labels.device)
-            model = OneHotGP(kernel, self._rows[subset], one_hot(labels)[subset].T)
-            preparation = self._preparation
-            sources = preparation.sources if isinstance(preparation, Encoding) else np.arange(self._rows.size(-1))
-            self.n_iter_ = Fitter(max_iter, self.progress, labels.device, sources, self.kernel is not None).run(model)
-        kernel.eval()
-        with torch.no_grad(), full_precision(labels.device):
-            self._regression = OneHotRegression(self._matrix(self._rows), labels)
-        self.left_out_proba_ = np.exp(self._regression.left_out)
+        self.kernel_, self.n_iter_, noise = kernel.to(device, dtype), 0, [1.0, 0.0]
+        encoding = self._preparation if isinstance(self._preparation, TableEncoding) else None
+        self._keeps_features = False
+        x, even = self._features(cells := self._read(inputs)), encoding.even_features if encoding else None
+        parts = encoding.part_of_each_feature if encoding else np.arange(x.shape[1])
 
-    def _choose_kernel(self, inputs: Inputs, rows: int) -> tuple[Kernel, Encoding | Preparation]:
+        measured = Measurements.of(x, labels.astype(float), weights, np.zeros(count), groups, even)
+        of_table, one_hot = measured.rows[measured.of_table], np.eye(len(self.classes_))[measured.y.astype(int)]
+        self._cells = cells[np.unique(of_table, return_index=True)[1]]
+        frequencies = np.average(one_hot, axis=0, weights=measured.weights)
+        rows = measured.merged((one_hot - frequencies) / np.sqrt(np.mean(frequencies * (1 - frequencies))))
+        if is_fitted:
+            subset = draw_subset(rows.groups, subset_size, check_random_state(self.random_state))
+            check_subset([kernel], len(subset), device)
+            model = KernelFit(kernel, Settings(max_iter, self.progress, device, parts, _LEAST_NOISE))
+            model.fit(rows, subset)
+            self.n_iter_, noise = model.iterations, model.noise
+        if encoding:
+            self.relevances_ = named_relevances(self, encoding, relevances(kernel, len(parts)))
+
+        set_matrix_free(kernel.eval(), False)
+        labelled = measured.merged(one_hot).y, sum(noise) / rows.noises(*noise), rows.groups, frequencies
+        with torch.no_grad():
+            examples = LabelledRows(*(torch.tensor(each, device=device) for each in labelled))
+            self._model = ClassModel(self._matrix(self._rows), examples)
+        self._memory = Memory.of(measured, np.exp(self._model.left_out)) if groups is None else None
+        return self._model.left_out[of_table]
+
+    @torch.no_grad()
+    def _predict(self, inputs: Inputs) -> Array:
+        cells, parts = self._read(inputs), []
+        rows = self._rows.new_tensor(self._features(cells))
+        with BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress), full_precision(rows.device):
+            for chunk in rows.split(_ROWS_IN_A_CHUNK):
+                prior_variance = diagonal(lazy_matrix(self.kernel_, chunk, chunk))
+                parts.append(self._model.log_probabilities(self._matrix(chunk), prior_variance))
+        predicted = np.concatenate(parts)
+        return predicted if self._memory is None else self._memory.recall(self._cells, cells, predicted)
+
+    @cached_property
+    def _rows(self) -> Tensor:
+        """The training rows' features, which take many times the room of their cells."""
+        features = self._cells if self._keeps_features else self._features(self._cells)
+        return self.kernel_.raw_outputscale.new_tensor(features)
+
+    def _features(self, cells: Array) -> Array:
+        return features_of(self._preparation.parts, cells) if isinstance(self._preparation, TableEncoding) else cells
+
+    def _choose_kernel(self, inputs: Inputs, labels: Places) -> tuple[Kernel, TableEncoding | Preparation]:
         is_table = isinstance(inputs, list)
-        choice = partial(NTKernel, depth=2) if self.kernel is None and is_table else self.kernel
+        choice = DEFAULT_KERNELS[0] if self.kernel is None and is_table else self.kernel
         if isinstance(choice, list | tuple):
             raise TypeError("kernel is a list, but all classes share one kernel. Pass one, or their sum.")
         if choice is not None and not isinstance(choice, str):
-            (kernel,) = build_kernels(choice, rows, np.arange(self.n_features_in_))
+            (kernel,) = build_kernels(choice, None)
             if not (isinstance(inputs, list) and takes_columns(kernel)):
                 return kernel, Preparation.for_kernel(kernel, as_array(inputs))
-            encoding = Encoding.of(inputs, by_position=go_by_position(choice, len(inputs)))
-            return build_kernels(choice, rows, encoding.sources)[0], encoding
+            encoding = TableEncoding.of(inputs, detail_for(choice, len(inputs)), labels)
+            return build_kernels(choice, len(encoding.part_of_each_feature))[0], encoding
         if choice is not None:
             check_choice("kernel", choice, ARCHITECTURES, ", or a GPyTorch kernel")
         if isinstance(inputs, list):
@@ -176,12 +215,12 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         shape = preparation.layout.shape
         return ScaleKernel(kernel_named(choice or default_architecture(shape), shape)).float(), preparation
 
-    def _prepare(self, inputs: Inputs) -> Array:
-        if not isinstance(self._preparation, Encoding):
+    def _read(self, inputs: Inputs) -> Array:
+        if not isinstance(self._preparation, TableEncoding):
             return self._preparation(inputs)
         if not isinstance(inputs, list):
             raise ValueError(f"X has {inputs.ndim} dimensions, but the classifier was fitted on a table. Pass a table.")
-        return self._preparation(inputs)
+        return self._preparation.cells(inputs)
 
     def _matrix(self, rows: Tensor) -> Tensor:
         """Between these rows and the training rows."""

@@ -1,7 +1,9 @@
 """From a table's columns to the standardised features that a kernel sees."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +12,11 @@ from sklearn.preprocessing import OneHotEncoder
 from .._saved import saved_as
 from .._support.threads import GLOBAL_STATE_LOCK
 from ._cells import as_numbers, kind_of
+from ._features import MISSING, FeatureSet, Indicators, SoftValue, Steps, View, features_of, seasons_of, thresholds_of
 from ._levels import as_levels, levels_in, spellings
-from ._standardizer import Standardizer, is_wide, varies
-from ._table import Array, Column
+from ._rows import equal_rows
+from ._standardizer import varies
+from ._table import Array, Column, Mask, Places
 from ._text import Kind
 
 # The rarest levels beyond this many share a feature.
@@ -20,19 +24,18 @@ _MAX_LEVELS = 100
 # Text is an identifier if more than half of the rows, and more than this many, have a value to themselves.
 _MAX_LONE_LEVELS = 20
 
+#: What a kernel can take: one feature at each column's position, any features, or also steps, which need lengthscales.
+Detail: TypeAlias = Literal["position", "values", "steps"]
+
 
 @saved_as("quantity")
 @dataclass(frozen=True)
 class Quantity:
-    """A number, a date or a duration. If any training cell is missing, a second feature says which."""
+    """A number, a date or a duration."""
 
     kind: Kind
-    fill: float
+    #: Whether any training cell is missing.
     marks_missing: bool = False
-
-    @property
-    def is_indicator(self) -> list[bool]:
-        return [False, True] if self.marks_missing else [False]
 
     def __call__(self, column: Column) -> Array:
         values = as_numbers(column, self.kind)
@@ -43,75 +46,103 @@ class Quantity:
                 "learned nothing of such rows. They get a typical value, so their uncertainty is understated.",
                 stacklevel=2,
             )
-        return np.column_stack([np.where(missing, self.fill, values), missing])[:, : len(self.is_indicator)]
+        return np.where(missing, MISSING, values)
+
+    def parts(self, place: int, cells: Array, detail: Detail, sharp: Steps | None) -> list[FeatureSet]:
+        present = cells[cells[:, place] != MISSING, place]
+        value = SoftValue.of(present)
+        views: list[View] = [value if varies(present) else value._replace(scale=np.inf)]
+        if detail == "steps" and varies(present) and len(np.unique(present)) > 2:
+            views += [Steps.of(present), *([] if sharp is None else [sharp])]
+        if detail != "position" and self.kind == "date":
+            views += seasons_of(present)
+        gaps = [FeatureSet.of(place, Indicators(np.array([MISSING])), MISSING, cells)] if self.marks_missing else []
+        return [FeatureSet.of(place, view, value.median, cells) for view in views] + gaps
 
 
 @saved_as("levels")
 @dataclass(frozen=True)
 class Levels:
-    """A feature for each level, and one for all unseen levels, which are then as unlike the others as any level is."""
+    """Numbers the levels. Unseen ones share the last number, and so are as unlike the others as any level is."""
 
     encoder: OneHotEncoder
 
-    @property
-    def is_indicator(self) -> list[bool]:
-        return [True] * (min(len(self.encoder.categories_[0]), _MAX_LEVELS) + 1)
-
     def __call__(self, column: Column) -> Array:
-        levels = as_levels(column, self.encoder.categories_[0])
+        places, unseen = self._places, len(self.indicators.values) - 1
+        return np.array([places.get(level, unseen) for level in as_levels(column, places)], dtype=float)
+
+    @property
+    def indicators(self) -> Indicators:
+        return Indicators(np.arange(min(len(self._places), _MAX_LEVELS) + 1.0))
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        (levels,) = self.encoder.categories_
         with GLOBAL_STATE_LOCK:
-            known = np.asarray(self.encoder.transform(levels[:, None]))
-        return np.column_stack([known, 1 - known.sum(1)])
+            return dict(zip(levels, np.asarray(self.encoder.transform(levels[:, None])).argmax(1), strict=True))
 
 
-@saved_as("encoding")
+Reader: TypeAlias = Quantity | Levels | None
+
+
+@saved_as("table encoding")
 @dataclass(frozen=True)
-class Encoding:
+class TableEncoding:
+    """Reads each cell as one number, and makes features of those."""
+
     #: For each column. One that is constant in training has ``None``, and no feature.
-    encoders: tuple[Quantity | Levels | None, ...]
-    standardizer: Standardizer
+    readers: tuple[Reader, ...]
+    parts: list[FeatureSet]
 
     @classmethod
-    def of(cls, columns: list[Column], *, by_position: bool) -> "Encoding":
-        """:param by_position: Whether a kernel counts or picks columns, so that each has to stay one feature."""
-        encoders = tuple(_single(column) if by_position else _encoder(column) for column in columns)
+    def of(cls, columns: list[Column], detail: Detail, labels: Places | None = None) -> "TableEncoding":
+        readers = tuple(_single(column) if detail == "position" else _reader(column) for column in columns)
+        cells = cls(readers, []).cells(columns)
+        sharp = {}
+        if labels is not None and detail == "steps":
+            distinct = equal_rows(cells, labels).first
+            sharp = thresholds_of(cells[distinct], labels[distinct])
         # The scaling comes from the distinct rows, so that repeating a row does not change it.
-        distinct = np.unique(_features(encoders, columns), axis=0)
-        # Centred on the mean, each row is minus the sum of the others. With more columns than rows, a kernel would then
-        # predict each left-out target exactly, so a wide table is centred on the median.
-        scaling = Standardizer.of(distinct, by_median=is_wide(len(distinct), sum(map(bool, encoders))))
-        # Scaled by its own deviation, a rare level would lie far from everything.
-        is_indicator = [flag for each in encoders if each for flag in each.is_indicator] or [False]
-        scale, varying = np.where(is_indicator, 1.0, scaling.scale), scaling.varies | is_indicator
-        return cls(encoders, replace(scaling, scale=scale, varies=varying))
+        cells, parts = cells[equal_rows(cells).first], []
+        for place, reader in enumerate(readers):
+            if isinstance(reader, Levels):
+                parts.append(FeatureSet.of(place, reader.indicators, MISSING, cells))
+            elif reader is not None:
+                parts += reader.parts(place, cells, detail, sharp.get(place))
+        return cls(readers, parts or [FeatureSet.of(0, SoftValue(0.0, np.inf), 0.0, cells)])
+
+    def cells(self, columns: list[Column]) -> Array:
+        pairs = zip(self.readers, columns, strict=True)
+        return np.column_stack([reader(column) if reader else np.zeros(len(column.cells)) for reader, column in pairs])
 
     def __call__(self, columns: list[Column]) -> Array:
-        return self.standardizer(_features(self.encoders, columns))
+        return features_of(self.parts, self.cells(columns))
 
     @property
-    def sources(self) -> NDArray[np.intp]:
-        """The column that each feature comes from."""
-        return np.array([i for i, each in enumerate(self.encoders) if each for _ in each.is_indicator] or [0])
+    def part_of_each_feature(self) -> NDArray[np.intp]:
+        return np.repeat(np.arange(len(self.parts)), [len(part.center) for part in self.parts])
+
+    @property
+    def even_features(self) -> Mask:
+        """Unlike steps, these magnify no small difference."""
+        return np.array([not isinstance(part.view, Steps) for part in self.parts])[self.part_of_each_feature]
 
     def shares(self, relevances: Array) -> Array:
-        """Each column's fraction of the features' relevances. Its features have one lengthscale, which counts once."""
-        totals, counts = (np.bincount(self.sources, each, len(self.encoders)) for each in (relevances, None))
-        means = totals / counts.clip(1)
-        return means / (means.sum() or 1.0)
+        """Each column's fraction of the features' relevances. Its parts add up as distances do."""
+        _, first = np.unique(self.part_of_each_feature, return_index=True)
+        varying = [not (isinstance(part.view, SoftValue) and part.view.scale == np.inf) for part in self.parts]
+        columns = [part.column for part in self.parts]
+        totals = np.sqrt(np.bincount(columns, relevances[first] ** 2 * varying, len(self.readers)))
+        return totals / (totals.sum() or 1.0)
 
 
-def _features(encoders: tuple[Quantity | Levels | None, ...], columns: list[Column]) -> Array:
-    parts = [encoder(column) for encoder, column in zip(encoders, columns, strict=True) if encoder]
-    return np.hstack(parts) if parts else np.zeros((len(columns[0].cells), 1))
-
-
-def _encoder(column: Column) -> Quantity | Levels | None:
+def _reader(column: Column) -> Reader:
     if (kind := kind_of(column)) == "level":
         return _levels(column)
     values = as_numbers(column, kind)
     present = values[~np.isnan(values)]
     has_gaps = len(present) < len(values)
-    return Quantity(kind, np.median(present), has_gaps) if len(present) and (has_gaps or varies(present)) else None
+    return Quantity(kind, has_gaps) if len(present) and (has_gaps or varies(present)) else None
 
 
 def _single(column: Column) -> Quantity:
@@ -121,7 +152,7 @@ def _single(column: Column) -> Quantity:
             "columns, by ard_num_dims, active_dims or a module's input. Pass its class, or a functools.partial without "
             "those, or encode the column first."
         )
-    return Quantity(kind, np.median(as_numbers(column, kind)))
+    return Quantity(kind)
 
 
 def _levels(column: Column) -> Levels | None:

@@ -1,23 +1,19 @@
-"""Several GPs as one calibrated Gaussian prediction, on standardised data."""
+"""Several GPs as one Gaussian prediction, on standardised data."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
 from .._saved import saved_as
 from .._solvers.posterior import Spread
 from .._support.threads import GLOBAL_STATE_LOCK
-from ._kernels import relevances
-from ._member import Member, Noise
-from ._repeats import MergedRows, Repeats
+from ._member import Member
+from ._noise import VarianceFactor
+from ._rows import keys_of, snapped
 from ._table import Array
-from ._variance_scale import VarianceScale
-
-# A new row counts as far from the data if a GP's variance there exceeds this quantile of its left-out variances.
-_FAMILIAR = 0.98
 
 
 class Gaussian(NamedTuple):
@@ -28,127 +24,70 @@ class Gaussian(NamedTuple):
 
     def spread(self, include_noise: bool) -> Array:
         assert self.signal is not None
-        return _plus_diagonal(self.signal, self.noise * include_noise)
+        return plus_diagonal(self.signal, self.noise * include_noise)
 
 
-@saved_as("ensemble")
-class Ensemble:
-    """Weighs conditioned members and scales their variance, both by their leave-one-out predictions.
+@saved_as("repeat")
+class Repeat(NamedTuple):
+    """Inputs that were measured several times. Those rows tell what the kernels miss there."""
 
-    :param is_scored: Which rows' predictions count.
-    :param loudness: The factors on the rows' noise that came from an earlier ensemble's :meth:`loudness`.
-    """
+    y: float
+    #: The share of the mean's noise that a new measurement there has too, and the variance of the rest.
+    pull: float
+    variance: float
+    #: Of one more measurement.
+    noise: float
 
-    def __init__(
-        self,
-        members: list[Member],
-        rows: MergedRows,
-        is_scored: NDArray[np.bool_],
-        varies: NDArray[np.bool_],
-        loudness: Array | float = 1.0,
-    ) -> None:
-        self.members, self._rows, left_out = members, rows, members[0].left_out.rows.numpy()
-        kept = is_scored[left_out]
-        self._scored = scored = left_out[kept]
-        errors = np.array([member.left_out.error.numpy()[kept] for member in members])
-        variances = np.array([member.left_out.variance.numpy()[kept] for member in members])
-        noises = np.array([member.left_out_noise[scored] for member in members])
-        self.weights = stacking_weights(errors, variances)
-        self.relevances = self.weights @ np.array([relevances(member.kernel, varies) for member in members])
-        #: For each member, the largest variance of the function that the weights and the scale have been tried on.
-        self._familiar = np.quantile((variances - noises).clip(0), _FAMILIAR, axis=1)
 
-        # Training rows have noises of their own, but a new row gets the usual one, so the scale is relative to that.
-        usual = variances + noises * (1 / np.broadcast_to(loudness, len(rows.x))[scored] - 1)
-        error = self.weights @ errors
-        learned = max(member.hyperparameter_count for member in members)
-        self._scale: VarianceScale | None = VarianceScale.of(
-            self._coordinates(rows.x[scored], rows.y[scored] - error),
-            error**2 / mix(self.weights, errors, usual),
-            learned / len(rows.x),
-        )
-
-    def without_calibration(self) -> "Ensemble":
-        self._scale = None
-        return self
-
-    def loudness(self, x: Array, own: NDArray[np.intp]) -> Array | None:
-        """Each row's noise over the usual one, as the residuals show it. ``None`` if they show no difference.
-
-        :param own: Where this ensemble's training rows are in ``x``.
-        """
-        if self._scale is None or not self._scale.local_weight:
-            return None
-        factors, others = np.empty(len(x)), np.setdiff1d(np.arange(len(x)), own[self._scored])
-        factors[own[self._scored]] = self._scale.left_out()
-        if len(others):
-            factors[others] = self._scale(self._coordinates(x[others], self._mean(x[others])))
-        return factors / factors.mean()
+@saved_as("mixture")
+@dataclass(frozen=True)
+class Mixture:
+    members: list[Member]
+    weights: Array
+    #: Of a typical new row.
+    noise: float
+    repeats: dict[bytes, Repeat]
+    #: ``None`` leaves the variances uncalibrated.
+    factor: VarianceFactor | None
+    #: For each member, the largest variance of the function that the calibration has been tried on.
+    familiar: Array
 
     def predict(self, x: Array, spread: Spread, t: float | None) -> Gaussian:
         """At a time t there is no calibration and no use of repeated rows, since both describe the end of training."""
         parts = [member.predict(x, spread, t) for member in self.members]
         means, spreads = np.array([part.mean for part in parts]), np.array([part.spread for part in parts])
-        signal = mix(self.weights, means, spreads) if spread else None
-        prediction = Gaussian(self.weights @ means, signal, np.full(len(x), sum(self._noise)))
+        mean, signal = self.weights @ means, mix(self.weights, means, spreads) if spread else None
+        factors = np.ones(len(x))
         if t is not None:
-            return prediction
-        if spread and self._scale is not None:
-            prediction = self._calibrated(prediction, self._scale(self._coordinates(x, prediction.mean)))
-            prediction = self._doubted(prediction, means, np.array([_variances(each) for each in spreads]))
-        return self._with_repeats(prediction, x)
-
-    @property
-    def _noise(self) -> Noise:
-        return Noise(*(self.weights @ np.array([member.noise for member in self.members])))
-
-    def _calibrated(self, prediction: Gaussian, factors: Array) -> Gaussian:
-        # The residuals are those of repeated rows' means. Scatter within repeats is not in them, so is not scaled.
-        unseen = self._noise.scatter * np.mean(1 - 1 / self._rows.counts)
-        noise = factors * prediction.noise + (1 - factors) * unseen
-        return Gaussian(prediction.mean, _scaled(prediction.signal, np.sqrt(factors)), noise)
-
-    def _doubted(self, prediction: Gaussian, means: Array, variances: Array) -> Gaussian:
-        """Away from the data nothing says which member is right. Each may be off by as much as any two differ."""
-        least = 0.1 * np.array([sum(member.noise) for member in self.members])
-        novelty = (variances / (self._familiar + least)[:, None] - 1).clip(0, 1).max(0)
-        own = _variances(prediction.spread(include_noise=False)).clip(np.finfo(float).tiny)
-        widest = variances.max(0) + np.ptp(means, axis=0) ** 2
-        return prediction._replace(signal=_scaled(prediction.signal, np.sqrt(1 + novelty * (widest / own - 1).clip(0))))
-
-    def _with_repeats(self, prediction: Gaussian, x: Array) -> Gaussian:
-        """Where a place was measured several times, those rows tell its scatter and what the kernels miss there."""
-        near = Repeats.find(self._rows, x)
-        if not near.nnz:
-            return prediction
-        residuals, used = np.zeros(len(self._rows.x)), np.unique(near.indices)
-        residuals[used] = self._rows.y[used] - self._mean(self._rows.x[used])
-        repeats = Repeats.of(self._rows, near, residuals, sum(self._noise))
-        shared, of_mean = repeats.trust * self._noise.shared, repeats.blend(sum(self._noise)) / repeats.counts
-        pull, signal = shared / (shared + of_mean), prediction.signal
+            return Gaussian(mean, signal, self.noise * factors)
+        repeats = [self.repeats.get(key) for key in keys_of(snapped(x))]
+        if signal is not None and self.factor is not None:
+            factors = np.where([each is None for each in repeats], self.factor(x, mean), 1.0)
+            signal = doubted(scaled(signal, np.sqrt(factors)), means, spreads, self.familiar)
+        y, pull, variance, noise = np.array([each or Repeat(0.0, 0.0, 0.0, self.noise) for each in repeats]).T
         if signal is not None:
-            signal = _plus_diagonal(_scaled(signal, 1 - pull), pull * of_mean)
-        return Gaussian(prediction.mean + pull * repeats.residual, signal, repeats.blend(prediction.noise))
+            signal = plus_diagonal(scaled(signal, 1 - pull), pull * variance)
+        return Gaussian(mean + pull * (y - mean), signal, noise * factors)
 
-    def _mean(self, x: Array) -> Array:
-        return self.weights @ np.array([member.predict(x, None, None).mean for member in self.members])
 
-    def _coordinates(self, x: Array, mean: Array) -> Array:
-        """Rows are near each other if they agree in the relevant columns and in their prediction."""
-        return np.column_stack([x * self.relevances / (np.linalg.norm(self.relevances) or 1.0), mean / 2])
+def doubted(signal: Array, means: Array, spreads: Array, familiar: Array) -> Array:
+    """Away from the data nothing says which member is right. Each may be off by as much as any two differ."""
+    variances = np.array([_variances(each) for each in spreads])
+    novelty = (variances / familiar[:, None] - 1).clip(0, 1).max(0)
+    own, widest = _variances(signal).clip(np.finfo(float).tiny), variances.max(0) + np.ptp(means, axis=0) ** 2
+    return scaled(signal, np.sqrt(1 + novelty * (widest / own - 1).clip(0)))
 
 
 def _variances(spread: Array) -> Array:
     return spread if spread.ndim == 1 else spread.diagonal()
 
 
-def _scaled(spread: Array | None, factors: Array) -> Array:
+def scaled(spread: Array, factors: Array) -> Array:
     """The variances or the covariance matrix after each variable is multiplied by its factor."""
-    assert spread is not None
     return spread * (factors**2 if spread.ndim == 1 else np.outer(factors, factors))
 
 
-def _plus_diagonal(spread: Array, variances: Array) -> Array:
+def plus_diagonal(spread: Array, variances: Array) -> Array:
     return spread + (variances if spread.ndim == 1 else np.diag(variances))
 
 

@@ -8,13 +8,12 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel, ScaleKernel
-from numpy.typing import NDArray
 
 from .._fitting.start import with_inputs
 from ..kernels import DEKERKernel, NNGPKernel, NTKernel
 from ..kernels._base import RecursiveKernel
 from ..kernels._finite_width import FiniteWidthKernel
-from ._standardizer import is_wide
+from ._encoding import Detail
 from ._table import Array
 
 KernelLike: TypeAlias = Kernel | Callable[..., Kernel]
@@ -36,17 +35,11 @@ DEFAULT_KERNELS: tuple[Callable[..., Kernel], ...] = (
 )
 
 
-def build_kernels(
-    choice: KernelLike | Sequence[KernelLike] | None, rows: int, sources: NDArray[np.intp]
-) -> list[ScaleKernel]:
-    """Scaled kernels of the estimator's own. A class or a function is called with ``ard_num_dims``.
-
-    :param sources: The table's column for each feature.
-    """
+def build_kernels(choice: KernelLike | Sequence[KernelLike] | None, ard_num_dims: int | None) -> list[ScaleKernel]:
+    """Scaled kernels of the estimator's own. A class or a function is called with ``ard_num_dims``."""
     choices = DEFAULT_KERNELS if choice is None else choice if isinstance(choice, list | tuple) else [choice]
     if not choices:
         raise ValueError("kernel is empty. Pass at least one, or None for the default kernels.")
-    ard_num_dims = None if is_wide(rows, len(set(sources))) else len(sources)
     kernels = []
     for each in choices:
         kernel = each(ard_num_dims=ard_num_dims) if callable(each) and not isinstance(each, Kernel) else each
@@ -59,11 +52,10 @@ def build_kernels(
     return kernels
 
 
-def go_by_position(choice: KernelLike | Sequence[KernelLike] | None, columns: int) -> bool:
-    """Whether any of these kernels counts or picks the table's columns by itself."""
-    choices = choice if isinstance(choice, list | tuple) else [choice]
-    kernels = build_kernels(choice, 4 * columns, np.arange(columns))
-    return any(
+def detail_for(choice: KernelLike | Sequence[KernelLike] | None, columns: int) -> Detail:
+    """How a table is encoded for these kernels."""
+    choices, kernels = choice if isinstance(choice, list | tuple) else [choice], build_kernels(choice, columns)
+    if any(
         part.active_dims is not None
         or isinstance(part, FiniteWidthKernel)
         or (isinstance(part, RecursiveKernel) and part.input_shape is not None)
@@ -71,24 +63,24 @@ def go_by_position(choice: KernelLike | Sequence[KernelLike] | None, columns: in
         for given, kernel in zip(choices, kernels, strict=False)
         for part in kernel.modules()
         if isinstance(part, Kernel)
-    )
+    ):
+        return "position"
+    return "steps" if all(with_lengthscales(each, 2) for each in build_kernels(choice, 2)) else "values"
 
 
-def tied_lengthscales(kernel: Kernel, sources: NDArray[np.intp]) -> dict[torch.Tensor, torch.Tensor]:
-    """Each vector of lengthscales, with a number that is the same for the features of one column."""
-    ties = np.unique(sources, return_inverse=True)[1]
-    lengthscales = (part.raw_lengthscale for part in kernel.modules() if getattr(part, "has_lengthscale", False))
-    return {each: torch.tensor(ties, device=each.device) for each in lengthscales if each.size(-1) == len(ties)}
+def with_lengthscales(kernel: Kernel, features: int) -> list[Kernel]:
+    """The parts of a kernel that learn a lengthscale for each feature."""
+    parts = (part for part in kernel.modules() if getattr(part, "has_lengthscale", False))
+    return [part for part in parts if part.raw_lengthscale.size(-1) == features and part.raw_lengthscale.requires_grad]
 
 
-def relevances(kernel: Kernel, varies: NDArray[np.bool_]) -> Array:
-    """Inverse lengthscales that sum to 1, with 0 for a constant or unused feature."""
-    columns = torch.arange(len(varies), device=kernel.raw_outputscale.device)
-    total: Array = np.zeros(len(varies))
+def relevances(kernel: Kernel, features: int) -> Array:
+    """Inverse lengthscales with a mean square of 1. An unused feature has 0."""
+    columns = torch.arange(features, device=kernel.raw_outputscale.device)
+    total: Array = np.zeros(features)
     for part, seen in with_inputs(
         kernel, columns if kernel.active_dims is None else columns.index_select(0, kernel.active_dims)
     ):
         if part.has_lengthscale:
             np.add.at(total, seen.cpu().numpy(), part.lengthscale.detach().reciprocal().cpu().numpy().ravel())
-    total = np.where(varies, total if total.any() else 1.0, 0.0)
-    return total / total.sum() if total.any() else total
+    return total / np.sqrt(np.mean(total**2)) if total.any() else total + 1

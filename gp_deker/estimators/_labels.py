@@ -24,8 +24,8 @@ class Classes(NamedTuple):
     of_rows: NDArray[np.intp]
 
 
-def read_classes(y: Any) -> Classes:
-    column = read_labels(y)
+def read_classes(column: NDArray[Any]) -> Classes:
+    """:param column: From :func:`read_labels`."""
     labels, of_rows = np.unique(column, return_inverse=True)
     is_continuous = column.dtype.kind == "f" and (column != column.round()).any()
     if len(labels) > MAX_CLASSES or is_continuous:

@@ -1,6 +1,7 @@
 """Calibrated regression on a table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,37 +21,43 @@ from .._support.checks import check_count, check_number, check_quantiles, deviat
 from .._support.memory import require_memory
 from .._support.precision import full_precision
 from .._support.reporting import NO_BARS
-from ._base import check_device, forget_fit, keeping_earlier_fit
-from ._encoding import Encoding
+from ._base import check_device, forget_fit, keeping_earlier_fit, named_relevances
+from ._encoding import TableEncoding
 from ._ensemble import Gaussian
-from ._fitter import Fitter
-from ._kernels import KernelLike, build_kernels, go_by_position
-from ._repeats import Measurements, MergedRows
+from ._features import SoftValue
+from ._hyperparameters import KernelFit, Settings, draw_subset
+from ._kernels import KernelLike, build_kernels, detail_for
+from ._outcomes import Outcomes, Residuals, shared_value
 from ._routes import Route, check_large_table, check_matrix_free, check_subset, choose_route
+from ._rows import Measurements
 from ._standardizer import Standardizer, varies
-from ._table import Array, Column, read_amounts, read_numbers, read_table, split_targets
+from ._table import (
+    Array,
+    Column,
+    Mask,
+    Places,
+    read_amounts,
+    read_groups,
+    read_numbers,
+    read_table,
+    read_weights,
+    split_targets,
+)
 from ._training import train
-from ._transform import bent_above_zero
 from ._transform_choice import TransformName, choose_transform
-
-# Enough rows to tell one power of the target from the next.
-_ROWS_FOR_A_TRANSFORM = 500
-# Predictions of an untransformed positive target bend away from 0 below this fraction of its least value.
-_BEND = 0.1
 
 
 class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
     """Gaussian process regression with infinite-width kernels, calibrated by leave-one-out residuals.
 
-    It encodes and standardises a table, fits each kernel by marginal likelihood in float64, and predicts with the
-    mean and covariance of their weighted mixture.
+    It encodes a table, fits each kernel by marginal likelihood in float64, and predicts from their weighted mixture.
 
     :param kernel: A GPyTorch kernel, a class or function that makes one from ``ard_num_dims``, or a list of those.
         They see standardised columns, and are copied. By default an NNGP, an NTK, a DEKER and a stationary NNGP.
-    :param target_transform: ``"auto"`` takes any target, transforms it if that pays, and keeps a positive one
-        positive. The others are ``"log"``, ``"log1p"``, ``"sqrt"``, ``"box-cox"`` with a fitted power, and ``None``
+    :param target_transform: ``"auto"`` takes any target, transforms it if that pays, and keeps to the target's
+        bounds. The others are ``"log"``, ``"log1p"``, ``"sqrt"``, ``"box-cox"`` with a fitted power, and ``None``
         for Gaussian predictions. Predictions stay in the target's units.
-    :param calibrate: Whether to scale each variance by the leave-one-out residuals of nearby rows.
+    :param calibrate: Whether left-out errors scale each variance, and give the quantiles their shape.
     :param route: ``"exact"`` (Cholesky), ``"matrix_free"``, ``"sparse"``, or ``"auto"`` to go by size.
     :param subset_size: Hyperparameters are fitted on at most this many rows. Predictions use all.
     :param num_inducing: The number of inducing rows on the sparse route.
@@ -62,6 +69,7 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
     :ivar route_: The route taken.
     :ivar weights_: Each kernel's weight.
     :ivar relevances_: Each column's fraction of the inverse lengthscales, by name.
+    :ivar distrusted_rows_: The places of the training rows whose targets were too wild to count for much.
     :ivar target_power_: The power of the target that the GPs model: 1 if it is as given, and 0 for its logarithm.
     :ivar y_mean_: What is subtracted from the target, after any transform.
     :ivar y_scale_: What it is then divided by.
@@ -73,9 +81,6 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         regressor = InfiniteWidthRegressor().fit(x_train.numpy(), y_train.numpy())
         mean, std = regressor.predict(x_test.numpy(), return_std=True)
     """
-
-    #: Where the predictions of an untransformed target bend so as not to pass 0, if they do.
-    _bend: float | None = None
 
     def __init__(
         self,
@@ -108,6 +113,7 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
         noise_variance: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> Self:
         """Fit to an array or a DataFrame, and to one column of targets or several. A failure keeps an earlier fit.
 
@@ -115,24 +121,25 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         :param y: A target for each row, or rows x targets.
         :param sample_weight: A row of weight w has 1/w of the noise variance, and counts as w copies of it would.
         :param noise_variance: Each target's known noise, in its squared units. Further noise is still learned.
+        :param groups: For each row, a name such as its patient's. Predictions are then for new groups.
         """
         with keeping_earlier_fit(self), torch.inference_mode(False), BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress):
             forget_fit(self)
             columns, targets = read_table(self, X, reset=True), split_targets(y)
             if len(targets) > 1:
                 pairs = zip(targets, _one_for_each(noise_variance, len(targets)), strict=True)
-                self.estimators_ = [clone(self).fit(X, target, sample_weight, noise) for target, noise in pairs]
+                self.estimators_ = [clone(self).fit(X, each, sample_weight, noise, groups) for each, noise in pairs]
                 self.n_iter_ = max(each.n_iter_ for each in self.estimators_)
                 return self
             rows = len(columns[0].cells)
             target = read_numbers("The target y", y, rows)
-            weights = read_amounts("sample_weight", 1.0 if sample_weight is None else sample_weight, rows)
+            weights = read_weights(sample_weight, rows)
             known = read_amounts("noise_variance", 0.0 if noise_variance is None else noise_variance, rows)
-            if not weights.any():
-                raise ValueError("Every sample_weight is zero. Give some row a positive weight.")
-            kept = np.flatnonzero(weights)
+            kept, numbers = np.flatnonzero(weights), read_groups(groups, weights > 0)
+            columns = [each.select(kept) for each in columns]
             with full_precision(check_device(self.device)):
-                self._fit([column.select(kept) for column in columns], target[kept], weights[kept], known[kept])
+                is_distrusted = self._fit(columns, target[kept], weights[kept], known[kept], numbers)
+            self.distrusted_rows_ = kept[is_distrusted]
         return self
 
     def predict(
@@ -161,14 +168,14 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
             return _stack(parts)
         spread: Spread = "variance" if return_std else "covariance" if return_cov else None
         check_is_fitted(self)
-        if (transform := self._transform) is None:
+        if (outcomes := self._outcomes).transform is None:
             prediction = self._gaussian(X, spread, t)
-            mean, result = self._untransformed(prediction.mean), prediction.spread(include_noise) if spread else None
+            mean, result = outcomes.inverse(prediction.mean), prediction.spread(include_noise) if spread else None
         else:
             prediction = self._gaussian(X, spread or "variance", t)
-            mean, result = transform.moments(prediction.mean, prediction.spread(include_noise=True))
+            mean, result = outcomes.moments(prediction.mean, prediction.spread(include_noise=True))
             if not include_noise:
-                result = transform.moments(prediction.mean, prediction.spread(include_noise=False)).spread
+                result = outcomes.moments(prediction.mean, prediction.spread(include_noise=False)).spread
         if spread is None or result is None:
             return mean
         return mean, np.sqrt(result) if return_std else result
@@ -222,9 +229,10 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         prediction = self._gaussian(X, "covariance", t)
         mean, what = prediction.mean, f"Drawing {n_samples} samples at {len(prediction.mean)} rows"
         require_memory(6 * mean.nbytes * n_samples, torch.device("cpu"), what, "Lower n_samples.")
-        values, vectors = np.linalg.eigh(prediction.spread(include_noise))
-        draws = random.standard_normal((len(mean), n_samples))
-        return self._untransformed(mean[:, None] + vectors * np.sqrt(values.clip(0)) @ draws)
+        values, vectors = np.linalg.eigh(covariance := prediction.spread(include_noise))
+        std = np.sqrt(covariance.diagonal().clip(np.finfo(float).tiny))
+        scores = vectors * np.sqrt(values.clip(0)) @ random.standard_normal((len(mean), n_samples)) / std[:, None]
+        return self._outcomes.at_scores(mean, std, scores, is_shaped=include_noise and t is None)
 
     def standardize(self, X: ArrayLike) -> torch.Tensor:
         """The rows as :attr:`models_` take them.
@@ -252,43 +260,46 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.multi_output = True
         return tags
 
-    def _fit(self, columns: list[Column], y: Array, weights: Array, known: Array) -> None:
+    def _fit(self, columns: list[Column], y: Array, weights: Array, known: Array, groups: Places | None) -> Mask:
+        """Returns whether each row is distrusted."""
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
         inducing, device = check_count("num_inducing", self.num_inducing), check_device(self.device)
         check_large_table(self.route, self.kernel, columns, inducing, device)
-        self._encoding = Encoding.of(columns, by_position=go_by_position(self.kernel, len(columns)))
-        measured, sources = Measurements(self._encoding(columns), y, weights, known).distinct(), self._encoding.sources
-        random, row_count = check_random_state(self.random_state), len(MergedRows.of(measured).x)
-        subset = random.permutation(row_count)[:subset_size]
-
-        kernels = build_kernels(self.kernel, len(subset), sources)
-        self.route_ = choose_route(self.route, kernels, row_count, inducing, device)
+        self._encoding = TableEncoding.of(columns, detail_for(self.kernel, len(columns)))
+        measured = Measurements.of(self._encoding(columns), y, weights, known, groups, self._encoding.even_features)
+        random, parts = check_random_state(self.random_state), self._encoding.part_of_each_feature
+        subset, kernels = draw_subset(measured.groups, subset_size, random), build_kernels(self.kernel, len(parts))
+        self.route_ = choose_route(self.route, kernels, len(measured.x), inducing, device)
         check_subset(kernels, len(subset), device)
         if self.route_ == "matrix_free":
             for kernel in kernels:
                 check_matrix_free(kernel, torch.tensor(measured.x[:2], device=device))
 
-        fitter = Fitter(max_iter, self.progress, device, sources, tries_own_start=self.kernel is not None)
-        sample = measured.select(np.sort(random.permutation(len(measured.y))[:_ROWS_FOR_A_TRANSFORM]))
-        self._transform = transform = choose_transform(self.target_transform, y, sample, kernels[0], fitter)
-        keeps_sign = self.target_transform is not None and y.min() >= 0 and varies(y)
-        self._bend = _BEND * float(y.min()) if keeps_sign else None
-        if transform is not None:
-            measured = measured._replace(
-                y=transform(measured.y), known=measured.known * transform.slope(measured.y) ** 2
-            )
-        self._target = target = Standardizer.of(measured.y)
-        rows = MergedRows.of(
-            measured._replace(y=target(measured.y), known=measured.known / target.scale / target.scale)
-        )
-        is_varying = self._encoding.standardizer.varies
-        ensemble, self.n_iter_ = train(kernels, rows, subset, is_varying, fitter, self.route_, inducing)
-        self._ensemble = ensemble if self.calibrate else ensemble.without_calibration()
+        models = [KernelFit(kernel, Settings(max_iter, self.progress, device, parts)) for kernel in kernels]
+        transform = choose_transform(self.target_transform, measured, models[0], random)
+        y, known = measured.y, measured.known
+        z, known = (y, known) if transform is None else (transform(y), known * transform.slope(y) ** 2)
+        self._target = target = Standardizer.of(SoftValue.of(z).softened(z))
+        measured = measured._replace(y=target(z), known=known / target.scale / target.scale)
+        atom = shared_value(y, measured.counts)
+        ensemble, found, is_distrusted = train(models, measured, y == atom, subset, self.route_, inducing)
+        if groups is not None:
+            ensemble = replace(ensemble, repeats={})
+        self._ensemble = ensemble if self.calibrate else replace(ensemble, factor=None)
 
-        names = getattr(self, "_column_names", [f"x{i}" for i in range(len(columns))])
-        self.relevances_ = dict(zip(names, self._encoding.shares(ensemble.relevances).tolist(), strict=True))
-        self.weights_, self.target_power_ = ensemble.weights, 1.0 if transform is None else transform.power
+        has_range = self.target_transform is not None and varies(y)
+        self._outcomes = Outcomes.of(transform, y[~is_distrusted]) if has_range else Outcomes(None, None)
+        if has_range and self.calibrate:
+            mean, std = target.center + target.scale * found.mean, np.sqrt(found.variance)
+            errors, counts = found.judged.errors / std, measured.counts[found.places]
+            residuals = Residuals(y[found.places], mean, target.scale * std, errors, counts)
+            self._outcomes = self._outcomes.calibrated(residuals, atom)
+
+        self.relevances_, self.weights_ = named_relevances(self, self._encoding, found.relevances), ensemble.weights
+        self.target_power_ = 1.0 if transform is None else transform.power
         self.y_mean_, self.y_scale_ = float(target.center), float(target.scale)
+        self.n_iter_ = max(model.iterations for model in models)
+        return is_distrusted[measured.of_table]
 
     def _gaussian(self, X: ArrayLike, spread: Spread, t: float | None) -> Gaussian:
         """Of the transformed target."""
@@ -307,17 +318,12 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         return Gaussian(center + scale * mean, None if signal is None else signal * scale**2, noise * scale**2)
 
     def _at_deviations(self, X: ArrayLike, deviations: Array, include_noise: bool, t: float | None) -> Array:
-        """The quantiles that lie this many standard deviations from the Gaussian's mean."""
+        """The quantiles that have these normal scores."""
         if hasattr(self, "estimators_"):
             return np.stack([each._at_deviations(X, deviations, include_noise, t) for each in self.estimators_], axis=1)
         prediction = self._gaussian(X, "variance", t)
         std = np.sqrt(prediction.spread(include_noise))
-        return self._untransformed(prediction.mean[:, None] + std[:, None] * deviations)
-
-    def _untransformed(self, values: Array) -> Array:
-        if self._transform is not None:
-            return self._transform.inverse(values)
-        return values if self._bend is None else bent_above_zero(values, self._bend)
+        return self._outcomes.at_scores(prediction.mean, std, deviations, is_shaped=include_noise and t is None)
 
 
 def _one_for_each(noise_variance: Any, targets: int) -> list[Any]:

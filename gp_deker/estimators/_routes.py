@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 
@@ -21,6 +20,8 @@ Route = Literal["auto", "exact", "matrix_free", "sparse"]
 
 # Beyond this a Cholesky factorisation and its inverse take minutes on a CPU, however much memory it has.
 _MAX_EXACT_ROWS_ON_A_CPU = 20_000
+#: Hyperparameters are fitted on up to this many blocks of rows.
+BLOCKS = 3
 _SPARSE = "route='sparse', which approximates, or route='matrix_free', which is exact and far slower"
 
 
@@ -49,13 +50,13 @@ def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: i
 def check_large_table(route: Route, kernel: Any, columns: list[Column], inducing: int, device: torch.device) -> None:
     """Encoding a million rows and merging the equal ones takes many seconds, which a refusal need not wait for."""
     if (rows := least_distinct_rows(columns)) > _MAX_EXACT_ROWS_ON_A_CPU:
-        choose_route(route, build_kernels(kernel, rows, np.arange(len(columns))), rows, inducing, device)
+        choose_route(route, build_kernels(kernel, len(columns)), rows, inducing, device)
 
 
 def check_subset(kernels: Sequence[Kernel], rows: int, device: torch.device) -> None:
     # Other kernels keep their intermediate matrices for the backward pass.
-    matrices = max(5 if all(map(own_kernels, kernels)) else 20, len(kernels) + 2)
-    require_memory(8 * matrices * rows**2, device, f"Fitting on {rows} rows", "Lower subset_size.")
+    matrices = 5 if all(map(own_kernels, kernels)) else 20
+    require_memory(8 * matrices * rows**2 / BLOCKS, device, f"Fitting on {rows} rows", "Lower subset_size.")
 
 
 def check_matrix_free(kernel: Kernel, x: torch.Tensor) -> None:

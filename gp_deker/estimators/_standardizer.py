@@ -22,13 +22,12 @@ class Standardizer:
     varies: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, values: Array, *, by_median: bool = False) -> "Standardizer":
+    def of(cls, values: Array) -> "Standardizer":
         # Dividing first keeps the squares from overflowing.
         size = np.abs(values).max(0)
         size = np.where(size > 0, size, 1.0)
         unit, varying = values / size, varies(values)
-        center = np.median(unit, axis=0) if by_median else unit.mean(0)
-        return cls(center * size, np.where(varying, unit.std(0), 1.0) * size, varying)
+        return cls(unit.mean(0) * size, np.where(varying, unit.std(0), 1.0) * size, varying)
 
     def __call__(self, values: Array) -> Array:
         return np.where(self.varies, (values - self.center) / self.scale, 0.0)
@@ -37,8 +36,3 @@ class Standardizer:
 def varies(values: Array) -> NDArray[np.bool_]:
     """Whether each column does so by more than rounding."""
     return values.max(0) / 2 - values.min(0) / 2 > _ROUNDING / 2 * np.abs(values).max(0)
-
-
-def is_wide(rows: int, columns: int) -> bool:
-    """Whether there are so few rows that a parameter for each column would fit the noise."""
-    return rows < 4 * columns

@@ -13,6 +13,9 @@ from .._support.memory import stored_table
 from .._support.threads import GLOBAL_STATE_LOCK
 
 Array = NDArray[np.float64]
+#: Positions of rows, or numbers for their groups.
+Places = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 
 
 class Column(NamedTuple):
@@ -97,6 +100,30 @@ def read_amounts(name: str, values: Any, rows: int) -> Array:
     if amounts.min() < 0:
         raise ValueError(f"{name} is {amounts.min():g} in row {amounts.argmin()}. Negative values have no meaning.")
     return amounts
+
+
+def read_weights(sample_weight: Any, rows: int) -> Array:
+    weights = read_amounts("sample_weight", 1.0 if sample_weight is None else sample_weight, rows)
+    if not weights.any():
+        raise ValueError("Every sample_weight is zero. Give some row a positive weight.")
+    return weights
+
+
+def read_groups(groups: Any, kept: NDArray[np.bool_]) -> Places | None:
+    """A number for the group of each row that is kept."""
+    if groups is None:
+        return None
+    names = np.asarray(groups, dtype=object)
+    if names.shape not in (kept.shape, (*kept.shape, 1)):
+        raise ValueError(f"groups must have one name for each of X's {len(kept)} rows; got shape {names.shape}.")
+    if (missing := is_missing(names.ravel()) & kept).any():
+        raise ValueError(f"groups is missing in row {missing.argmax()}. Give such a row a name of its own.")
+    known: dict[Hashable, int] = {}
+    trimmed = (name.strip() if isinstance(name, str) else name for name in names.ravel()[kept])
+    numbers = np.array([known.setdefault(name, len(known)) for name in trimmed])
+    if len(known) < 2:
+        raise ValueError("All rows are in one group, so nothing shows how groups differ. Leave groups out.")
+    return numbers
 
 
 def _from_series(series: Any) -> Column:

@@ -1,16 +1,14 @@
 """Which transform of the target a GP explains best."""
 
-import copy
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
-from gpytorch.kernels import ScaleKernel
 
 from .._support.checks import check_choice
-from ._fitter import Fitter
-from ._member import Member
-from ._repeats import Measurements, MergedRows
+from ._features import SoftValue
+from ._hyperparameters import KernelFit
+from ._rows import Measurements
 from ._standardizer import Standardizer, varies
 from ._table import Array
 from ._transform import Floor, PowerTransform
@@ -25,36 +23,43 @@ _ORIGINS = (0.01, 0.1, 1.0)
 _REACH = 100
 # What "auto" asks a transform to gain, in nats: more than a free parameter would by chance.
 _LEAST_GAIN = 3.0
+# Enough rows to tell one power from the next.
+_SAMPLE_SIZE = 400
 
 
 def choose_transform(
-    name: TransformName | None, y: Array, sample: Measurements, kernel: ScaleKernel, fitter: Fitter
+    name: TransformName | None, measured: Measurements, model: KernelFit, random: np.random.RandomState
 ) -> PowerTransform | None:
-    """:param y: All the targets.
-    :param sample: The measurements that transforms are compared on.
-    """
+    """:param model: It is fitted to compare the powers, if the name leaves a choice."""
     if name is None:
         return None
-    _check(name, y)
+    _check(name, measured.y[measured.of_table])
+    y = measured.y
     # If most targets are the least one, as with rare counts, any transform seems to gain by squeezing the others.
-    if not varies(y) or (name == "auto" and np.median(y) == y.min()):
+    if not varies(y) or (name == "auto" and np.average(y == y.min(), weights=measured.counts) >= 0.5):
         return None
-    plain = _plain(y)
+    # A range that reached a target which is far even in its number of digits would leave the others no precision.
+    digits = np.arcsinh(y / (0.1 * np.median(np.abs(y[y != 0]))))
+    usual = y[~(SoftValue.of(y).is_far(y) & SoftValue.of(digits).is_far(digits))]
+    plain = _plain(usual if name == "auto" and varies(usual) else y)
     if name in _NAMED_POWERS:
         shift = {"log1p": 1.0, "log": 0.0}.get(name, plain.shift)
         floor: Floor = "zero" if name == "log1p" else plain.floor
         low = 0.0 if name == "log1p" else plain.low
         return replace(plain, power=_NAMED_POWERS[name], shift=shift, low=low, high=_REACH * plain.high, floor=floor)
 
-    if name == "auto" and len(sample.y) > 3:
-        # One wild target is no reason to transform the others, so the least and the greatest have no say.
-        sample = sample.select(np.sort(sample.y.argsort()[1:-1]))
-    shifts = [plain.shift] if plain.floor != "none" else [each * np.ptp(y) - plain.low for each in _ORIGINS]
+    shifts = (
+        [plain.shift] if plain.floor != "none" else [each * (plain.high - plain.low) - plain.low for each in _ORIGINS]
+    )
     candidates = [plain, *(replace(plain, power=float(power), shift=shift) for shift in shifts for power in _POWERS)]
-    best, member = plain, Member(copy.deepcopy(kernel), fitter.device)
+    # Wild targets are no reason to transform the others. So the extremes have no say, nor any that no power tames.
+    is_wild = np.logical_and.reduce([SoftValue.of(z).is_far(z) for z in (plain(y), candidates[1](y))])
+    for is_extreme in (y == y.min(), y == y.max()):
+        is_wild |= is_extreme & (name == "auto" and len(y) > 3 and is_extreme.sum() == 1)
+    sample, best = measured.apart(np.sort(random.permutation(np.flatnonzero(~is_wild))[:_SAMPLE_SIZE])), plain
     # A kernel that was fitted under one transform favours it, so it is fitted again under the winner.
     for _ in range(2):
-        evidence, previous = _evidence_after_fit(member, best, candidates, sample, fitter), best
+        evidence, previous = _evidence_after_fit(model, best, candidates, sample), best
         best = plain if name == "auto" and evidence.max() < evidence[0] + _LEAST_GAIN else candidates[evidence.argmax()]
         if best == previous:
             break
@@ -82,15 +87,13 @@ def _plain(y: Array) -> PowerTransform:
 
 
 def _evidence_after_fit(
-    member: Member, transform: PowerTransform, candidates: list[PowerTransform], sample: Measurements, fitter: Fitter
+    model: KernelFit, transform: PowerTransform, candidates: list[PowerTransform], sample: Measurements
 ) -> Array:
     """The log density of the untransformed targets, up to a constant, at the best mean and scale for each candidate."""
-    z, ones = transform(sample.y), np.ones(len(sample.y))
-    scaling, weights = Standardizer.of(z), sample.weights / np.median(sample.weights)
-    known = sample.known * (transform.slope(sample.y) / scaling.scale) ** 2
-    rows = MergedRows(sample.x, scaling(z), weights, known, ones, 0 * z, ones)
-    member.fit(rows, fitter)
-    whitened = member.whiten(rows, np.column_stack([ones, *(each(sample.y) for each in candidates)]))
+    scaling = Standardizer.of(z := transform(sample.y))
+    rows = sample._replace(known=sample.known * (transform.slope(sample.y) / scaling.scale) ** 2).merged(scaling(z))
+    model.fit(rows, np.arange(len(z)))
+    whitened = model.whiten(rows, np.column_stack([np.ones(len(z)), *(each(sample.y) for each in candidates)]))
     constant, targets = whitened[:, 0], whitened[:, 1:]
     residuals = targets - np.outer(constant, constant @ targets) / (constant @ constant)
     log_slopes = np.array([np.log(each.slope(sample.y)).sum() for each in candidates])

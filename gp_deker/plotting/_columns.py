@@ -1,4 +1,4 @@
-"""What a fitted regressor makes of a table's columns."""
+"""What a fitted estimator makes of a table's columns."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
+from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from .._support.checks import check_count, deviations_of_interval
@@ -21,7 +22,7 @@ _VALUES, _ROWS = 30, 50
 def plot_relevances(regressor: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
     """Draw a bar for each of the most relevant columns.
 
-    :param regressor: A fitted :class:`~gp_deker.estimators.InfiniteWidthRegressor` with one target.
+    :param regressor: A regressor with one target, or a classifier, that was fitted on a table.
     :param top: The most columns to show.
     :param ax: The axes to draw on. By default new ones.
 
@@ -33,6 +34,8 @@ def plot_relevances(regressor: Any, *, top: int = 20, ax: Axes | None = None) ->
         ax = plot_relevances(regressor)
     """
     _check_one_target(regressor)
+    if not hasattr(regressor, "relevances_"):
+        raise ValueError("This classifier has learned no relevances of columns. Fit it on a table, by this release.")
     ranked = sorted(regressor.relevances_, key=regressor.relevances_.get)[-check_count("top", top) :]
     if ax is None:
         ax = pyplot.subplots(figsize=(5, 1 + len(ranked) / 4), layout="constrained")[1]
@@ -45,10 +48,10 @@ def plot_relevances(regressor: Any, *, top: int = 20, ax: Axes | None = None) ->
 def plot_effect(regressor: Any, X: Any, column: Hashable, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
     """Draw the partial dependence on one column: the mean prediction if all rows of ``X`` had the same value there.
 
-    The band is the uncertainty of that mean, without noise. Like any partial dependence, it may rest on combinations
-    of values that never occur.
+    The band is the uncertainty of that mean, without noise. A classifier gets each class's mean probability, with no
+    band. Like any partial dependence, it may rest on combinations of values that never occur.
 
-    :param regressor: A fitted :class:`~gp_deker.estimators.InfiniteWidthRegressor` with one target.
+    :param regressor: A regressor with one target, or a classifier, that was fitted on a table.
     :param X: A table like the one that it was fitted on. The mean is over at most 50 of its rows.
     :param column: A DataFrame's name for it, or its position in an array.
     :param level: The probability that the band holds.
@@ -65,19 +68,31 @@ def plot_effect(regressor: Any, X: Any, column: Hashable, *, level: float = 0.95
     sweep = _Sweep.of(stored_table(X), column)
     values, rows = np.unique(sweep.cells, return_index=True)
     chosen = _spread_out(len(values), _VALUES)
-    predictions = [regressor.predict(sweep.table(row), return_cov=True, include_noise=False) for row in rows[chosen]]
-    centre = np.array([mean.mean() for mean, _ in predictions])
-    reach = deviations_of_interval(level) * np.sqrt([max(covariance.mean(), 0) for _, covariance in predictions])
+    tables, deviations, are_levels = (
+        map(sweep.table, rows[chosen]),
+        deviations_of_interval(level),
+        values.dtype.kind in "Ub",
+    )
+    across = values[chosen].astype(str) if are_levels else values[chosen]
     if ax is None:
         ax = pyplot.subplots(layout="constrained")[1]
-    if values.dtype.kind in "Ub":
-        ax.errorbar(values[chosen].astype(str), centre, reach, fmt="o")
-        keep_as_written(*ax.get_xticklabels())
+    if is_classifier(regressor):
+        lines = ax.plot(across, [regressor.predict_proba(each).mean(0) for each in tables], "o" if are_levels else "-")
+        # A legend leaves out the labels that it is made with if they start with an underscore.
+        for text, name in zip(ax.legend(lines, [" "] * len(lines)).get_texts(), regressor.classes_, strict=True):
+            text.set_text(str(name))
+            keep_as_written(text)
     else:
-        (line,) = ax.plot(values[chosen], centre)
-        ax.fill_between(values[chosen], centre - reach, centre + reach, color=line.get_color(), alpha=0.25, linewidth=0)
-    ax.set(xlabel=str(column), ylabel="mean prediction")
-    keep_as_written(ax.xaxis.label)
+        predictions = [regressor.predict(each, return_cov=True, include_noise=False) for each in tables]
+        centre = np.array([mean.mean() for mean, _ in predictions])
+        reach = deviations * np.sqrt([max(covariance.mean(), 0) for _, covariance in predictions])
+        if are_levels:
+            ax.errorbar(across, centre, reach, fmt="o")
+        else:
+            (line,) = ax.plot(across, centre)
+            ax.fill_between(across, centre - reach, centre + reach, color=line.get_color(), alpha=0.25, linewidth=0)
+    ax.set(xlabel=str(column), ylabel="mean probability" if is_classifier(regressor) else "mean prediction")
+    keep_as_written(ax.xaxis.label, *(ax.get_xticklabels() if are_levels else ()))
     return ax
 
 

@@ -1,5 +1,6 @@
 """The classifier on tables and on images, and the whitening of images."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -10,7 +11,7 @@ from gpytorch.kernels import RBFKernel
 from scipy.fft import dctn
 from scipy.ndimage import gaussian_filter
 from scipy.optimize import minimize
-from scipy.special import expit
+from scipy.special import expit, log_softmax
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
@@ -18,8 +19,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 
 from gp_deker import DEKERKernel, EmpiricalNTKernel, NNGPKernel, NTKernel
 from gp_deker._recursions.positions.recursion import SpatialRecursion
-from gp_deker.estimators import ImageWhitener, InfiniteWidthClassifier, _one_hot
-from gp_deker.estimators._one_hot import OneHotRegression
+from gp_deker.estimators import ImageWhitener, InfiniteWidthClassifier, _class_model
 
 from ..modules.support import SHAPE, mlp, pooling_net
 from ..support import LargestTensor, dense
@@ -51,34 +51,49 @@ def test_scikit_learns_check_of_column_names():
     check_dataframe_column_names_consistency("InfiniteWidthClassifier", InfiniteWidthClassifier(fit_kernel=False))
 
 
-def test_the_calibration_is_the_best_one():
-    rng = np.random.default_rng(0)
-    labels, variance = rng.integers(3, size=200), rng.lognormal(size=(200, 1))
-    scores = _one_hot.Scores(np.eye(3)[labels] + variance**0.25 * rng.normal(size=(200, 3)), variance)
+def examples_of(labels, groups):
+    shares = torch.eye(int(labels.max()) + 1).double()[labels]
+    return _class_model.LabelledRows(shares, 0.5 + torch.rand(len(labels)).double(), groups, shares.mean(0))
+
+
+def test_the_blend_is_the_best_one():
+    labels, priors = torch.arange(200) % 3, np.array([*_class_model._FACTOR_STDS, *[_class_model._OFFSET_STD] * 3])
+    examples = examples_of(labels, torch.arange(200))
+    scores = examples.shares.unsqueeze(-1) + torch.randn(200, 3, 2).double()
 
     def loss(point):
-        fit = _one_hot.Calibration(*point, np.median(variance)).log_probabilities(scores)[np.arange(200), labels].sum()
-        return np.square((point - _one_hot._START) / _one_hot._PRIOR_STDS).sum() / 2 - fit
+        fit = log_softmax(scores.numpy() @ point[:2] + point[2:], axis=1)[np.arange(200), labels]
+        start = np.r_[0, 1, np.log(examples.frequencies.numpy())]
+        return np.square((point - start) / priors).sum() / 2 - examples.weights.numpy() @ fit
 
-    best, expected = _one_hot._calibrated(0.1, scores, labels), minimize(loss, [0.0, 0.5], method="Nelder-Mead")
-    np.testing.assert_allclose([best.loss, *best.calibration[:2]], [expected.fun, *expected.x], atol=1e-3)
+    expected = minimize(loss, np.zeros(5), method="Powell", tol=1e-12).x
+    np.testing.assert_allclose(torch.cat(_class_model._blend(scores, examples)), expected, atol=1e-3)
 
 
-def test_left_out_probabilities_are_those_of_a_fit_without_the_row():
-    x, labels = map(torch.tensor, blobs(15))
-    gram = dense(NTKernel().double(), x).detach()
-    regression = OneHotRegression(gram, labels)
-    noisy = gram / gram.diag().outer(gram.diag()).sqrt() + 1 + regression.noise * torch.eye(15, dtype=torch.float64)
+def test_left_out_scores_are_those_of_a_fit_without_the_group():
+    (x, labels), groups = map(torch.tensor, blobs(15)), torch.arange(15) // 2
+    gram, examples = dense(NTKernel().double(), x).detach(), examples_of(labels, groups)
+    solution, targets = next(_class_model._regressions(gram, examples)), examples.shares - examples.frequencies
+    noisy = gram + (_class_model._NOISES[0] / examples.weights).diag()
     for row in range(15):
-        others = torch.arange(15) != row
-        gain = torch.linalg.solve(noisy[others][:, others], noisy[others, row])
-        mean, variance = (
-            gain @ (torch.eye(3).double()[labels[others]] - 1 / 3),
-            noisy[row, row] - gain @ noisy[others, row],
+        others = groups != groups[row]
+        expected = torch.linalg.solve(noisy[others][:, others], gram[others, row]) @ targets[others]
+        np.testing.assert_allclose(solution.left_out[row], expected, atol=1e-7)
+
+
+def test_the_logistic_fit_is_the_mode_of_its_posterior():
+    x, labels = map(torch.tensor, blobs(30))
+    gram, examples = dense(NTKernel().double(), x / 4).detach(), examples_of(labels // 2, torch.arange(30))
+    solution = list(itertools.islice(_class_model._logistic_fits(gram, examples), 2))[-1]
+    root = np.linalg.cholesky(_class_model._LOGIT_VARIANCES[1] * gram.numpy())
+
+    def loss(whitened):
+        logits = root @ whitened + np.log(1 / 2)
+        return whitened @ whitened / 2 + examples.weights.numpy() @ np.logaddexp(
+            0, np.where(labels // 2, -1, 1) * logits
         )
-        sharpness, power, typical = regression._calibration
-        expected = (mean * np.exp(sharpness) * (typical / variance) ** power).log_softmax(0)
-        np.testing.assert_allclose(regression.left_out[row], expected, atol=1e-7)
+
+    np.testing.assert_allclose(gram @ solution.coefficients[:, 0], root @ minimize(loss, np.zeros(30)).x, atol=0.02)
 
 
 def test_probabilities_approach_the_true_ones():

@@ -52,10 +52,11 @@ def test_text_gaps_and_dates_are_learned(fitted):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(fitted)).predict(NEW), fitted.predict(NEW))
 
 
-def test_a_column_has_one_lengthscale(fitted):
+def test_a_part_of_a_column_has_one_lengthscale(fitted):
     lengthscale = fitted.model_.covar_module.base_kernel.lengthscale
     assert lengthscale.numel() > 10
-    assert len(lengthscale.unique()) == 4
+    # The levels of two columns, the value, steps and gaps of two more, and the date's year and week.
+    assert len(lengthscale.log().round(decimals=9).unique()) == 2 + 2 * 3 + 2
 
 
 def as_csv(frame):
@@ -143,7 +144,7 @@ def test_many_levels_share_a_feature():
     x, y = table(600)
     frame = pd.DataFrame({"x": x[:, 0], "code": pd.Categorical(np.arange(600) // 2)})
     with pytest.warns(UserWarning, match="max_iter"), pytest.warns(UserWarning, match="'code' of X has 300 levels"):
-        assert quick(max_iter=1, subset_size=50).fit(frame, y).standardize(frame).shape == (600, 102)
+        assert quick(max_iter=1, subset_size=50).fit(frame, y).standardize(frame).shape == (600, 1 + 16 + 101)
 
 
 def test_a_few_codes_may_look_like_numbers():

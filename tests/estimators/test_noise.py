@@ -1,25 +1,24 @@
 """Repeated rows, weights, known noise, uneven noise and several targets."""
 
-import gpytorch
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from gpytorch.kernels import ScaleKernel
-from gpytorch.means import ConstantMean
 from linear_operator import to_linear_operator
 from linear_operator.operators import DiagLinearOperator
+from scipy.stats import multivariate_normal
 
 from gp_deker import NNGPKernel
 from gp_deker._solvers.posterior import CholeskyPosterior, InducingPosterior, IterativePosterior
 from gp_deker._support.settings import SolverOptions
 from gp_deker.estimators import InfiniteWidthRegressor
-from gp_deker.estimators._model import RepeatsLikelihood, TabularGP
-from gp_deker.estimators._repeats import Measurements, MergedRows
+from gp_deker.estimators._hyperparameters import KernelFit, Settings
+from gp_deker.estimators._rows import Measurements
 from gp_deker.metrics import coverage
 
 from ..support import dense
-from .support import curve, quick, table
+from .support import covered, curve, quick, table
 
 TEST, FRESH = table(500, seed=1, noise=0.3)
 
@@ -40,11 +39,12 @@ def test_exact_copies_add_nothing():
 def test_near_copies_add_nothing(jitter, features):
     (x, y), (test, fresh) = table(60, features, noise=0.3), table(500, features, seed=1, noise=0.3)
     moved = x + jitter * np.random.default_rng(2).normal(size=x.shape)
-    mean, std = quick().fit(np.concatenate([x, moved]), np.tile(y, 2)).predict(test, return_std=True)
+    regressor = quick().fit(np.concatenate([x, moved]), np.tile(y, 2))
+    mean, std = regressor.predict(test, return_std=True)
     expected_mean, expected_std = quick().fit(x, y).predict(test, return_std=True)
     assert np.mean(np.abs(mean - expected_mean) / expected_std) < 0.2
     assert np.median(std / expected_std) == pytest.approx(1, abs=0.15)
-    assert coverage((mean, std), fresh) > 0.88
+    assert covered(regressor, test, fresh) > 0.88
 
 
 def test_blanks_say_nothing_of_the_noise_elsewhere():
@@ -97,51 +97,50 @@ def test_equal_counts_are_not_taken_for_copies():
 
 def test_merging_changes_the_likelihood_by_a_constant():
     x, _ = table(20)
-    x = np.concatenate([x, x[:12], x[:3]])
-    y, ones = np.random.default_rng(1).normal(size=35), np.ones(35)
-    merged = MergedRows.of(Measurements(x, y, ones, 0 * ones))
-    merged.loudness[:] = 1
+    x, y = np.concatenate([x, x[:12], x[:3]]), np.random.default_rng(1).normal(size=35)
+    measured = Measurements.of(x, y, np.ones(35), np.zeros(35), None, None)
+    model = KernelFit(ScaleKernel(NNGPKernel(1)), Settings(200, False, torch.device("cpu"), np.arange(3)))
+    model.fit(merged := measured.merged(y), np.arange(20))
 
-    def evidence(rows, independence):
-        x, y = torch.tensor(rows.x), torch.tensor(rows.y)
-        model = TabularGP(ConstantMean(), ScaleKernel(NNGPKernel(1)), x, y, RepeatsLikelihood(rows, x))
-        model.likelihood.initialize(raw_independence=independence)
-        return len(y) * gpytorch.ExactMarginalLogLikelihood(model.likelihood, model)(model(x), y, x).item()
+    def gap(raw_noise):
+        model.raw_noise.data[:] = torch.tensor(raw_noise)
+        (own, shared), signal = model.noise, dense(model.kernel, torch.tensor(x)).detach().numpy()
+        covariance = signal + own * np.eye(35) + shared * (x[:, None, 0] == x[:, 0])
+        return model.log_likelihood(merged).item() - multivariate_normal(cov=covariance).logpdf(y)
 
-    apart = MergedRows(x, y, ones, 0 * ones, ones, 0 * ones, ones)
-    gaps = [evidence(merged, each) - evidence(apart, each) for each in (0.05, 0.9)]
-    assert gaps[0] == pytest.approx(gaps[1], abs=1e-6)
+    assert gap([-2.0, 0.5]) == pytest.approx(gap([1.0, -3.0]), abs=1e-6)
 
 
 @pytest.mark.parametrize("route", ["exact", "matrix_free", "sparse"])
 def test_a_group_is_left_out_together(route):
     x, y, noise = torch.randn(12, 2), torch.randn(12), torch.rand(12) + 0.1
-    x[1], groups = x[0], torch.eye(12)
-    groups[:2, :2] = 1
-    signal = dense(NNGPKernel(2), x).detach()
-    covariance, groups = to_linear_operator(signal) + DiagLinearOperator(noise), groups.to_sparse()
+    groups, signal = torch.tensor([0, 1, 2, 0, 3, 3, 4, 0, 5, 6, 7, 1]), dense(NNGPKernel(2), x).detach()
+    options = SolverOptions.from_settings()
+    covariance = to_linear_operator(signal) + DiagLinearOperator(noise)
     left_out = {
         "exact": lambda: CholeskyPosterior(covariance, y).left_out(groups),
-        "matrix_free": lambda: IterativePosterior(covariance, y).left_out(groups, SolverOptions.from_settings()),
-        "sparse": lambda: InducingPosterior(covariance, y, 11, groups).left_out,
+        "matrix_free": lambda: IterativePosterior(covariance, y).left_out(groups, options),
+        "sparse": lambda: InducingPosterior(covariance, y, 12, groups).left_out,
     }[route]()
-    weights, precision = torch.linalg.solve((signal + noise.diag())[2:, 2:], signal[2:, 0]), (1 / noise[:2]).sum()
-    expected = (
-        (y / noise)[:2].sum() / precision - weights @ y[2:],
-        signal[0, 0] - weights @ signal[2:, 0] + 1 / precision,
-    )
-    first = left_out.rows == 0
-    np.testing.assert_allclose([left_out.error[first].item(), left_out.variance[first].item()], expected, rtol=1e-4)
+    assert left_out.rows.tolist() == list(range(12))
+    for row, error, variance in zip(*left_out, strict=True):
+        rest = groups != groups[row]
+        weights = torch.linalg.solve((signal + noise.diag())[rest][:, rest], signal[rest, row])
+        expected = y[row] - weights @ y[rest], signal[row, row] + noise[row] - weights @ signal[rest, row]
+        assert abs(error - expected[0]) < 1e-4 * expected[1].sqrt()
+        assert abs(variance / expected[1] - 1) < 1e-4
 
 
 def test_uneven_noise_informs_the_mean():
     def noise(x):
         return np.where(x[:, 0] > 0.5, 1.5, 0.03)
 
-    x, y = table(300, noise=noise)
-    even = quick().fit(x, y, noise_variance=1e-9)
-    quiet = TEST[TEST[:, 0] < 0]
-    assert error(quick().fit(x, y), quiet) < 0.7 * error(even, quiet)
+    def mean_error(**told):
+        fits = (quick().fit(*table(300, seed=seed, noise=noise), **told) for seed in range(4))
+        return np.mean([error(each, TEST[TEST[:, 0] < 0]) for each in fits])
+
+    # Known noise, however small, makes the learned noise even.
+    assert mean_error() < 0.7 * mean_error(noise_variance=1e-9)
 
 
 @pytest.mark.parametrize("told", [lambda v: {"sample_weight": 1 / v}, lambda v: {"noise_variance": v}])
@@ -166,7 +165,7 @@ def test_known_noise_is_on_the_diagonal_in_the_targets_units():
 def test_weights_have_no_unit_and_zero_drops_a_row():
     (x, y), weights = table(40), np.arange(40.0) % 4
     expected = quick().fit(x[weights > 0], y[weights > 0], weights[weights > 0]).predict(TEST, return_std=True)
-    actual = quick().fit(x, np.where(weights, y, 1e9), weights / 1024).predict(TEST, return_std=True)
+    actual = quick().fit(x, np.where(weights, y, 1e9), weights * 1000).predict(TEST, return_std=True)
     np.testing.assert_allclose(actual, expected, rtol=1e-9)
 
 

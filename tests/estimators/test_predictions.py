@@ -23,7 +23,7 @@ TEST = table(12, seed=1)[0]
 
 @pytest.fixture(scope="module")
 def default():
-    return InfiniteWidthRegressor().fit(*table(100))
+    return InfiniteWidthRegressor(target_transform=None).fit(*table(100))
 
 
 def with_repeats(n):
@@ -167,14 +167,11 @@ def test_calibration_costs_little_where_the_gp_is_right():
     assert log_likelihood(scores[0], y[300:]) > log_likelihood(scores[1], y[300:]) - 0.04
 
 
-@pytest.mark.parametrize("rows", [19, 28, 38])
+@pytest.mark.parametrize("rows", [18, 19, 28, 38])
 def test_one_outlier_does_not_widen_every_interval(rows):
-    def spread(n):
-        x = np.linspace(-3, 3, n)[:, None]
-        y = np.sin(1.5 * x[:, 0]) + 0.1 * np.random.default_rng(0).normal(size=n) + 10 * (np.arange(n) == n // 3)
-        return np.median(quick().fit(x, y).predict(x[1:] - 0.05, return_std=True)[1])
-
-    assert spread(rows) < spread(18)
+    x = np.linspace(-3, 3, rows)[:, None]
+    y = np.sin(1.5 * x[:, 0]) + 0.1 * np.random.default_rng(0).normal(size=rows) + 10 * (np.arange(rows) == rows // 3)
+    assert np.median(quick().fit(x, y).predict(x[1:] - 0.05, return_std=True)[1]) < 0.3
 
 
 @pytest.mark.parametrize("rows", [50, 200])
@@ -202,7 +199,7 @@ def test_the_route_goes_by_size_or_by_the_kernel(monkeypatch):
     ],
 )
 def test_what_cannot_fit_in_memory_is_refused_before_fitting(keywords, message, monkeypatch):
-    monkeypatch.setattr("gp_deker.estimators._member.Member.fit", None)
+    monkeypatch.setattr("gp_deker.estimators._hyperparameters.KernelFit.fit", None)
     with pytest.raises(MemoryError, match=message):
         quick(**keywords).fit(*table(400_000, 2))
 
@@ -222,6 +219,6 @@ def test_a_pickle_holds_no_square_matrix():
 
 
 def test_a_table_that_is_far_too_long_is_refused_before_it_is_encoded(monkeypatch):
-    monkeypatch.setattr("gp_deker.estimators._encoding.Encoding.of", None)
+    monkeypatch.setattr("gp_deker.estimators._encoding.TableEncoding.of", None)
     with pytest.raises(MemoryError, match="route='exact' with 400000 rows"):
         quick(route="exact").fit(*table(400_000, 2))

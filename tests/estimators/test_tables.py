@@ -63,8 +63,13 @@ def test_units_and_offsets_do_not_matter():
 def test_relevances_by_name(frame):
     relevances = frame[2].relevances_
     assert list(relevances) == ["speed", "load", "junk"]
-    assert relevances["junk"] < 0.1 * min(relevances["speed"], relevances["load"])
+    assert min(relevances, key=relevances.get) == "junk"
     assert sum(relevances.values()) == pytest.approx(1)
+
+
+def test_enough_rows_overrule_the_prior_on_relevances():
+    relevances = quick().fit(*table(400)).relevances_
+    assert relevances["x2"] < 0.1 * min(relevances["x0"], relevances["x1"])
 
 
 def test_relevances_follow_active_dims():

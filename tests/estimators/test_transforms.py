@@ -24,9 +24,9 @@ def skewed():
 
 def test_the_logarithm_gives_a_lognormal():
     test = X[:6] + 0.2
-    mean, covariance = gaussian().fit(X, LOG_Y).predict(test, return_cov=True)
+    mean, covariance = gaussian(calibrate=False).fit(X, LOG_Y).predict(test, return_cov=True)
     regressor, expected = (
-        quick(target_transform="log").fit(X, np.exp(LOG_Y)),
+        quick(target_transform="log", calibrate=False).fit(X, np.exp(LOG_Y)),
         lognorm(covariance.diagonal() ** 0.5, 0, np.exp(mean)),
     )
     np.testing.assert_allclose(regressor.predict(test, return_std=True), [expected.mean(), expected.std()], rtol=1e-4)
@@ -99,7 +99,7 @@ def test_the_targets_unit_does_not_matter(skewed):
 def test_known_noise_goes_through_the_transform():
     y, relative = np.exp(LOG_Y[:40]), np.linspace(0.01, 0.3, 40)
     expected = np.exp(gaussian().fit(X[:40], np.log(y), noise_variance=relative).predict(TEST[:9]))
-    regressor = quick(target_transform="log").fit(X[:40], y, noise_variance=relative * y**2)
+    regressor = quick(target_transform="log", calibrate=False).fit(X[:40], y, noise_variance=relative * y**2)
     np.testing.assert_allclose(regressor.predict_quantiles(TEST[:9], [0.5])[:, 0], expected, rtol=1e-4)
 
 

@@ -20,7 +20,7 @@ from gp_deker._solvers.posterior import CholeskyPosterior
 from gp_deker.activations import LeakyReLU
 
 from ..support import OLDER_GPYTORCH, ROOT, assert_matches, dense
-from . import drawn_cases, later_cases
+from . import drawn_cases, later_cases, table_cases
 from .cases import TEST, as_arrays
 from .later_cases import MODULES
 
@@ -28,13 +28,14 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.InconsistentVersionWarning", "ignore:Elementwise.*accurate only"
 )
 FOLDER = Path(__file__).parent
-CASES = later_cases.CASES | drawn_cases.CASES
+CASES = later_cases.CASES | drawn_cases.CASES | table_cases.CASES
 FILES = {
     "first": "objects_format_1",
     "second": "objects_a5916a1",
     "format 2": "regressors_format_2",
     "misread": "misread_a5916a1",
     "format 4": "objects_format_4",
+    "tables": "estimators_format_4",
 }
 SAVED = {
     (release, name): entry
