@@ -128,7 +128,9 @@ def peer(task: Problem, weights: str) -> Iterator[Predictor]:
     yield predict
     if task.likelihood == "classification":
         loader = DataLoader(TensorDataset(*task.held_out), BATCH)
-        grid = {"log_prior_prec_min": -1, "log_prior_prec_max": 4, "grid_size": 16}
+        # On images each point of the grid takes a minute.
+        size = 6 if task.training[0].dim() > 2 else 16
+        grid = {"log_prior_prec_min": -1, "log_prior_prec_max": 4, "grid_size": size}
         fitted.optimize_prior_precision("glm", "gridsearch", prior_structure="scalar", val_loader=loader, **grid)
     else:
         # Its grid search would score the means, which no prior changes.

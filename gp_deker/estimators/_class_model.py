@@ -22,13 +22,13 @@ from ._hyperparameters import JITTER_TRIES
 # The noises of the regression and the variances of the logits that are tried, until one is worse than the one before.
 _NOISES, _LOGIT_VARIANCES = 10.0 ** np.arange(1, -6, -1), 0.5 * 7.0 ** np.arange(5)
 # Each class's logistic likelihood takes factorisations of its own.
-_MOST_LOGISTIC_CLASSES = 12
+_MOST_LOGISTIC_CLASSES = 8
 # Newton's method ends once no logit moves by more than the first, and moves none by more than the second.
 _LEAST_STEP, _LARGEST_STEP, _NEWTON_STEPS = 0.3, 4.0, 100
 # Rows are scaled to a prior variance of 1, except those below this share of the mean variance, such as a blank image.
 _LEAST_VARIANCE = 1e-6
 # The prior deviations of the blend's factors on the two GPs, and of its offsets.
-_FACTOR_STDS, _OFFSET_STD = (3.0, 0.5), 0.5
+_FACTOR_STDS, _OFFSET_STD = (10.0, 0.5), 0.25
 
 
 class LabelledRows(NamedTuple):
@@ -62,13 +62,15 @@ class ClassModel:
         self._unit = max(float(gram.diagonal().mean() - gram.mean()), _LEAST_VARIANCE)
         gram, counts = gram.div_(self._unit), examples.weights.unsqueeze(-1) * examples.shares
 
-        def square_error(each: ClassFit) -> Tensor:
-            return (examples.weights @ (each.left_out + examples.frequencies - examples.shares).square()).sum()
+        def misalignment(each: ClassFit) -> Tensor:
+            """It ignores the scale, which the blend sets."""
+            products = examples.weights @ (each.left_out * (examples.shares - examples.frequencies))
+            return -products.sum() / (examples.weights @ each.left_out.square()).sum().sqrt().clamp_min(1e-300)
 
         def log_loss(each: ClassFit) -> Tensor:
             return -(counts * (self._log_ratios(each.left_out) + self._frequencies.log()).log_softmax(1)).sum()
 
-        solutions = [_until_worse(_regressions(gram, examples), square_error)]
+        solutions = [_until_worse(_regressions(gram, examples), misalignment)]
         if len(self._frequencies) <= _MOST_LOGISTIC_CLASSES:
             solutions.append(_until_worse(_logistic_fits(gram, examples), log_loss))
         self._coefficients = [each.coefficients for each in solutions]

@@ -15,6 +15,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from linear_operator.utils.errors import NotPSDError
 from scipy.optimize import Bounds
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -32,7 +33,7 @@ from ._table import Array, Places
 
 #: A fit can end with its noise at rounding level, and a table should still get its predictions.
 JITTER_TRIES = 8
-# The likelihood is that of random blocks of rows, once there are more than this.
+# The likelihood is that of separate blocks of rows, once there are more than this.
 _BLOCK_SIZE = 600
 # The log lengthscales have a Student-t prior around a common centre. Its tails let a few columns stand out of hundreds.
 _PRIOR_SCALE, _PRIOR_FREEDOM = 0.5, 4.0
@@ -49,6 +50,8 @@ class Settings(NamedTuple):
     parts: Places
     #: The least variance, beside the targets' 1.
     noise_floor: float = 1e-6
+    #: On each feature. It ends up in the lengthscales.
+    factors: Array | float = 1.0
 
 
 class KernelFit(gpytorch.Module):
@@ -79,11 +82,10 @@ class KernelFit(gpytorch.Module):
     def fit(self, rows: DistinctRows, subset: Places, guide: "KernelFit | None" = None) -> None:
         """Maximise the posterior. A second fit starts where the first ended.
 
-        :param subset: The rows to use, in random order but with each group in one piece.
+        :param subset: The rows to use.
         :param guide: Another kernel's fit to the same rows, to start from.
         """
-        count = min(BLOCKS, math.ceil(len(subset) / _BLOCK_SIZE))
-        blocks = [rows.select(np.sort(each)) for each in np.array_split(subset, count)]
+        blocks = _blocks(rows, subset)
         self._has_groups = any(each.counts.sum() > len(np.unique(each.groups)) for each in blocks)
         set_matrix_free(self.kernel, False)
         # A fit that ended near the limits of rounding may lie beyond them on other rows.
@@ -116,11 +118,12 @@ class KernelFit(gpytorch.Module):
         return torch.cat(logs) - self.raw_centre if logs else self._tensor([])
 
     def _lift(self) -> Tensor:
-        """The factors on the features that keep each relevance above its floor."""
+        """The factors on the features, which keep each relevance above its floor."""
         if len(self._scaled) != 1:
             return self._tensor(1.0)
         squares = self._scaled[0].lengthscale.flatten() ** -2
-        return (1 + _LEAST_RELEVANCE**2 * squares[self._first_features].mean() / squares).sqrt()
+        lift = (1 + _LEAST_RELEVANCE**2 * squares[self._first_features].mean() / squares).sqrt()
+        return lift * self._tensor(self._settings.factors)
 
     def _covariance(self, rows: DistinctRows) -> Tensor:
         x, (own, shared) = self._tensor(rows.x) * self._lift(), self._noise()
@@ -141,8 +144,8 @@ class KernelFit(gpytorch.Module):
         prior = prior + 1.5 * (own / (own + shared) + 0.01).log()
         # With few rows, useless columns could stand in for all of the noise. Noiseless targets soon overrule this.
         prior = prior - (1 / (own + shared)).log1p()
-        # The shares of the classes add up to 1, so one of them says nothing new.
-        return total * max(1, outputs - 1) / outputs + prior + sum(each.sum() for each in log_priors(self.kernel))
+        # A label is one observation, however many classes it is spread over.
+        return total / outputs + prior + sum(each.sum() for each in log_priors(self.kernel))
 
     @torch.no_grad()
     def _start(self, rows: DistinctRows, guide: "KernelFit | None") -> None:
@@ -165,7 +168,7 @@ class KernelFit(gpytorch.Module):
 
     def _search(self, blocks: list[DistinctRows]) -> bool:
         """Returns whether the start was valid."""
-        (max_iter, progress, device, parts, _), points = self._settings, sum(len(each.x) for each in blocks)
+        (max_iter, progress, device, parts, *_), points = self._settings, sum(len(each.x) for each in blocks)
         ties = {part.raw_lengthscale: torch.tensor(parts, device=device) for part in self._scaled}
         coordinates = Coordinates(self.train(), {}, ties)
 
@@ -198,5 +201,14 @@ class KernelFit(gpytorch.Module):
 
 
 def draw_subset(groups: Places, size: int, random: np.random.RandomState) -> Places:
-    """Rows for :meth:`KernelFit.fit`."""
+    """Random rows, with each group in one piece."""
     return np.lexsort([random.permutation(len(groups)), random.permutation(len(groups))[groups]])[:size]
+
+
+def _blocks(rows: DistinctRows, subset: Places) -> list[DistinctRows]:
+    """Slices along the first principal axis, so that near rows mostly stay together."""
+    if (count := min(BLOCKS, math.ceil(len(subset) / _BLOCK_SIZE))) > 1:
+        x, groups = rows.x[subset], rows.groups[subset]
+        along = randomized_svd(x - x.mean(0), 1, random_state=0)[0][:, 0]
+        subset = subset[np.lexsort([groups, np.bincount(groups, along)[groups] / np.bincount(groups)[groups]])]
+    return [rows.select(np.sort(each)) for each in np.array_split(subset, count)]

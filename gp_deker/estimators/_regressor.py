@@ -275,7 +275,11 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
             for kernel in kernels:
                 check_matrix_free(kernel, torch.tensor(measured.x[:2], device=device))
 
-        models = [KernelFit(kernel, Settings(max_iter, self.progress, device, parts)) for kernel in kernels]
+        settings = [Settings(max_iter, self.progress, device, parts)] * len(kernels)
+        if self.kernel is None:
+            # Steps are level beyond the data. Without them the stationary kernel returns to the mean, and adds doubt.
+            settings[-1] = settings[-1]._replace(factors=np.where(self._encoding.even_features, 1.0, 1e-6))
+        models = list(map(KernelFit, kernels, settings))
         transform = choose_transform(self.target_transform, measured, models[0], random)
         y, known = measured.y, measured.known
         z, known = (y, known) if transform is None else (transform(y), known * transform.slope(y) ** 2)
