@@ -50,7 +50,7 @@ def classifier(kernel: object, *, as_table: bool = False) -> Callable[[Split], n
     return probabilities
 
 
-def small_cnn(split: Split) -> np.ndarray:
+def small_cnn(split: Split, steps: int = CNN_STEPS) -> np.ndarray:
     """Three convolutions with batch normalisation, on 80% of the images. The others choose its temperature."""
     torch.manual_seed(0)
     centre, spread = split.x_train.mean((0, 1, 2)), split.x_train.std((0, 1, 2))
@@ -61,22 +61,23 @@ def small_cnn(split: Split) -> np.ndarray:
     net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
     train, held_out = map(torch.tensor, train_test_split(np.arange(len(y)), test_size=0.2, stratify=y, random_state=0))
     optimizer = torch.optim.AdamW(net.parameters(), weight_decay=0.05)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=CNN_STEPS)
-    for _ in range(CNN_STEPS):
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
+    for _ in range(steps):
         batch = train[torch.randperm(len(train))[:64]]
         optimizer.zero_grad()
         nn.functional.cross_entropy(net(x[batch]), y[batch]).backward()
         optimizer.step()
         schedule.step()
     with torch.no_grad():
-        logits = net.eval()(x[held_out])
+        logits = torch.cat([*map(net.eval(), x[held_out].split(500))])
         best = minimize_scalar(lambda s: nn.functional.cross_entropy(s * logits, y[held_out]).item(), bounds=(0.05, 5))
-        return (best.x * net(x_test)).double().softmax(1).numpy()
+        return (best.x * torch.cat([*map(net, x_test.split(500))])).double().softmax(1).numpy()
 
 
 METHODS = {
     "myrtle5": classifier("myrtle5"),
     "patches": classifier("patches"),
+    "default": classifier(None),
     "default, as a table": classifier(None, as_table=True),
     "small CNN": small_cnn,
     "RBF GP": classifier(RBFKernel()),
@@ -113,13 +114,13 @@ def main() -> None:
     parser.add_argument(
         "--cifar", help="an .npz file with x_train, y_train, x_test and y_test; without it, digits alone"
     )
-    parser.add_argument("--sizes", type=int, nargs="+", default=[320, 640, 1280])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[320, 1280, 2560])
     parser.add_argument("--results", default="results/classification.jsonl", help="finished jobs are not run again")
     parser.add_argument("--plot", default="reliability.png")
     options = parser.parse_args()
     jobs = {("digits", 300): ["myrtle5", "patches", "default, as a table", "small CNN", "RBF GP"]}
     for n in options.sizes if options.cifar else []:
-        jobs["CIFAR-10", n] = [*(["myrtle5"] if n <= 320 else []), "patches", "small CNN", "RBF GP"]
+        jobs["CIFAR-10", n] = ["default", "small CNN", "RBF GP"]
     log, rows = ResultLog(options.results), []
     for (data, n), methods in jobs.items():
         for method in methods:

@@ -106,9 +106,11 @@ def peer(task: Problem, weights: str) -> Iterator[Predictor]:
     """With Kronecker factors, tuned by the evidence and then by the held-out rows."""
     fitted = Laplace(task.net, task.likelihood, weights, "kron")
     fitted.fit(DataLoader(TensorDataset(*task.training), BATCH))
+    # Its Jacobians take time that grows as the square of a batch, which a CNN's cannot afford.
+    batch = 4 if task.training[0].dim() > 2 and weights == "all" else BATCH
 
     def predict(x: Tensor) -> Distribution:
-        parts = [fitted(each) for each in x.split(BATCH)]
+        parts = [fitted(each) for each in x.split(batch)]
         if task.likelihood == "classification":
             return Categorical(torch.cat(parts))
         mean, variance = map(torch.cat, zip(*parts, strict=True))
@@ -127,10 +129,8 @@ def peer(task: Problem, weights: str) -> Iterator[Predictor]:
         fitted.prior_precision, fitted.sigma_noise = logs.detach().exp().split(1)
     yield predict
     if task.likelihood == "classification":
-        loader = DataLoader(TensorDataset(*task.held_out), BATCH)
-        # On images each point of the grid takes a minute.
-        size = 6 if task.training[0].dim() > 2 else 16
-        grid = {"log_prior_prec_min": -1, "log_prior_prec_max": 4, "grid_size": size}
+        loader = DataLoader(TensorDataset(*task.held_out), batch)
+        grid = {"log_prior_prec_min": -1, "log_prior_prec_max": 4, "grid_size": 11 if batch < BATCH else 16}
         fitted.optimize_prior_precision("glm", "gridsearch", prior_structure="scalar", val_loader=loader, **grid)
     else:
         # Its grid search would score the means, which no prior changes.

@@ -96,7 +96,7 @@ def main() -> None:
                     log.add((path.stem, seed, method), scores(method, load(path, seed)))
             means[method, path.stem] = pd.DataFrame(log[path.stem, seed, method] for seed in options.splits).mean()
     runs = pd.DataFrame(means).T
-    ours, trees = runs.loc["Regressor"], runs.drop("Regressor").groupby(level=1, sort=False).min()
+    ours, trees = runs.loc["Regressor"], runs.drop("Regressor", level=0).groupby(level=1, sort=False).min()
     errors = runs["crps"].unstack(0).loc[ours.index, list(METHODS)]
     errors[["CRPS ratio", "RMSE ratio"]] = (ratios := ours / trees)[["crps", "rmse"]]
     rows = [*errors.itertuples(), ["Geometric mean", *[""] * len(METHODS), *gmean(ratios[["crps", "rmse"]])]]

@@ -51,6 +51,7 @@ class Task(IntEnum):
     PRODUCT = 0
     GRADIENT = 1
     LEAVING = 2
+    FEATURES = 3
 
 
 @dataclass

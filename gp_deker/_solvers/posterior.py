@@ -14,6 +14,7 @@ from torch import Tensor
 from .._engine.columns import Columns
 from .._saved import saved_as
 from .._support.lazy_kernels import diagonal, evaluate
+from .._support.memory import require_memory
 from .._support.precision import full_precision
 from .._support.settings import SolverOptions
 from .conjugate_gradients import ConjugateGradients
@@ -158,7 +159,7 @@ class IterativePosterior(Posterior):
             return torch.einsum("ngi,ngj->gij", left, right)
 
         rows = torch.isin(groups, drawn).nonzero().squeeze(1)
-        return _leave_out(rows, groups, self.weights(options), precisions, len(noise))
+        return leave_out(rows, groups, self.weights(options), precisions, len(noise))
 
     def _explain(self, columns: Tensor, options: SolverOptions) -> Explained:
         solved = self._solver_for(options).solve_kernel_columns(columns)
@@ -204,7 +205,7 @@ class InducingPosterior(Posterior):
 
         # The n x m factor is too large to keep, so what leaving out needs from it is taken now.
         solved = (residual - factor @ coefficients.squeeze(-1)) / deviation
-        self.left_out = _leave_out(torch.arange(len(groups)).to(groups), groups, solved, precisions, factor.size(1))
+        self.left_out = leave_out(torch.arange(len(groups)).to(groups), groups, solved, precisions, factor.size(1))
 
     def weights(self, options: SolverOptions) -> Tensor:
         return self._weights
@@ -226,10 +227,10 @@ def leave_out_by_factor(groups: Tensor, solved: Tensor, factor: Tensor) -> LeftO
     :param factor: The covariance's Cholesky factor.
     """
     inverse, rows = torch.cholesky_inverse(factor), torch.arange(len(groups)).to(groups)
-    return _leave_out(rows, groups, solved, lambda members: inverse[members.unsqueeze(2), members.unsqueeze(1)], 1)
+    return leave_out(rows, groups, solved, lambda members: inverse[members.unsqueeze(2), members.unsqueeze(1)], 1)
 
 
-def _leave_out(
+def leave_out(
     rows: Tensor, groups: Tensor, solved: Tensor, precisions: Callable[[Tensor], Tensor], entries_a_row: int
 ) -> LeftOut:
     """A group's errors have as their covariance the inverse of its block of the inverse covariance.
@@ -240,6 +241,8 @@ def _leave_out(
     ordered = rows[groups[rows].argsort(stable=True)]
     sizes = groups.bincount()[groups[ordered]]
     for size in sizes.unique().tolist():
+        what = f"Leaving out a group of {size} rows"
+        require_memory(32 * size**2, solved.device, what, "Use smaller groups, or a sample of their rows.")
         alike = ordered[sizes == size].view(-1, size)
         for members in (alike[each] for each in chunks(len(alike), size * max(size, entries_a_row))):
             covariance = torch.linalg.inv(precisions(members))

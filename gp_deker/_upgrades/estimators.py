@@ -61,10 +61,11 @@ SparsePosterior = becoming(
 
 @upgrade.register(InfiniteWidthClassifier)
 def _classifier(classifier: Any, saved_format: int) -> None:
+    classifier.route, classifier.rank = "auto", None
     if hasattr(classifier, "_regression"):
         state = vars(classifier)
         state.update(_model=state.pop("_regression"), _cells=state.pop("_rows").cpu().numpy())
-        state.update(_keeps_features=True, _memory=None)
+        state.update(_keeps_features=True, _memory=None, route_="exact")
 
 
 @upgrade.register(InfiniteWidthRegressor)

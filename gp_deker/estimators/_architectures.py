@@ -39,9 +39,9 @@ def _patches(channels: int) -> list[nn.Module]:
 ARCHITECTURES: dict[str, Callable[[int], list[nn.Module]]] = {"patches": _patches, "myrtle5": _myrtle5}
 
 
-def default_architecture(shape: tuple[int, ...]) -> str:
-    """Up to 16 x 16 pixels, the full resolution costs no more than patches of a 32 x 32 image do."""
-    return "myrtle5" if shape[1] * shape[2] <= 16 * 16 else "patches"
+def default_architecture(shape: tuple[int, ...], is_exact: bool) -> str:
+    """At the full resolution, where that costs no more than the exact kernel of a 32 x 32 image's patches."""
+    return "myrtle5" if shape[1] * shape[2] <= (16 if is_exact else 64) ** 2 else "patches"
 
 
 def kernel_named(name: str, shape: tuple[int, ...]) -> NetworkKernel:

@@ -30,6 +30,10 @@ class Judged(NamedTuple):
     trust: Array
 
     @property
+    def is_wild(self) -> Mask:
+        return self.trust < 0.5
+
+    @property
     def tamed(self) -> Array:
         """The wilder an error is, the smaller it is here."""
         return self.errors * np.sqrt(self.trust)

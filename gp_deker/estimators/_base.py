@@ -24,7 +24,9 @@ def keeping_earlier_fit(estimator: BaseEstimator) -> Iterator[None]:
 def forget_fit(estimator: BaseEstimator) -> None:
     """An earlier fit may have left attributes that the next does not set."""
     for name in [
-        name for name in vars(estimator) if name.endswith("_") or name in ("_ensemble", "_column_names", "_rows")
+        name
+        for name in vars(estimator)
+        if name.endswith("_") or name in ("_ensemble", "_column_names", "_rows", "_cells", "_map")
     ]:
         delattr(estimator, name)
 

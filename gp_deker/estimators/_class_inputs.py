@@ -19,11 +19,15 @@ from ._table import Array, Column, read_table
 #: Images, or a table's columns.
 Inputs: TypeAlias = Array | list[Column]
 
+# Enough images to measure their scale or their spectrum.
+_SAMPLE_SIZE = 4096
+
 
 def read_inputs(estimator: BaseEstimator, inputs: Any, *, reset: bool) -> Inputs:
     if not are_images(inputs):
         return read_table(estimator, inputs, reset=reset)
-    images = read_images(inputs)
+    # As floats, a set of bytes would take eight times the memory.
+    images = read_images(inputs, "numeric")
     if reset:
         vars(estimator).pop("feature_names_in_", None)
         estimator.n_features_in_ = math.prod(images.shape[1:])
@@ -31,6 +35,8 @@ def read_inputs(estimator: BaseEstimator, inputs: Any, *, reset: bool) -> Inputs
 
 
 def select(inputs: Inputs, rows: np.ndarray) -> Inputs:
+    if rows.all():
+        return inputs
     return [column.select(rows) for column in inputs] if isinstance(inputs, list) else inputs[rows]
 
 
@@ -65,14 +71,14 @@ class Preparation:
 
     @classmethod
     def whitening(cls, images: Array) -> "Preparation":
-        layout = ImageLayout.guessed(images.shape[1:])
+        layout, images = ImageLayout.guessed(images.shape[1:]), _sample(images)
         return cls(
             layout, ImageWhitener()._fit(layout.for_torch(images), ImageLayout(layout.shape, layout.shape)).transform
         )
 
     @classmethod
     def for_kernel(cls, kernel: Kernel, x: Array) -> "Preparation":
-        given = x.shape[1:]
+        given, x = x.shape[1:], _sample(x)
         for part in kernel.modules():
             if _runs_users_code(part):
                 return cls(ImageLayout.of(given, part.input_shape or (math.prod(given),)), None)
@@ -82,6 +88,10 @@ class Preparation:
                 return cls(layout, ChannelStandardizer.of(layout.for_torch(x), axis))
         return cls(ImageLayout(given, given), ChannelStandardizer.of(x, None))
 
-    def __call__(self, inputs: Inputs) -> Array:
-        x = self.layout.for_torch(as_array(inputs))
+    def __call__(self, inputs: Array) -> Array:
+        x = self.layout.for_torch(inputs.astype(float))
         return (x if self.scaling is None else self.scaling(x)).reshape(len(x), -1)
+
+
+def _sample(images: Array) -> Array:
+    return images[:: math.ceil(len(images) / _SAMPLE_SIZE)].astype(float)

@@ -1,23 +1,23 @@
-"""Class probabilities from one kernel matrix: two Gaussian processes, blended by their left-out predictions.
+"""Class probabilities from one kernel: two Gaussian processes, blended by their left-out predictions.
 
 A regression on one-hot labels suits classes that are far apart, and a logistic likelihood suits those that overlap or
 are rare.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from linear_operator.utils.cholesky import psd_safe_cholesky
 from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from .._saved import saved_as
-from .._solvers.posterior import leave_out_by_factor
+from .._solvers.ridge import FunctionSpace, WeightSpace
 from .._support.threads import GLOBAL_STATE_LOCK
-from ._hyperparameters import JITTER_TRIES
+
+Space: TypeAlias = FunctionSpace | WeightSpace
 
 # The noises of the regression and the variances of the logits that are tried, until one is worse than the one before.
 _NOISES, _LOGIT_VARIANCES = 10.0 ** np.arange(1, -6, -1), 0.5 * 7.0 ** np.arange(5)
@@ -25,8 +25,6 @@ _NOISES, _LOGIT_VARIANCES = 10.0 ** np.arange(1, -6, -1), 0.5 * 7.0 ** np.arange
 _MOST_LOGISTIC_CLASSES = 8
 # Newton's method ends once no logit moves by more than the first, and moves none by more than the second.
 _LEAST_STEP, _LARGEST_STEP, _NEWTON_STEPS = 0.3, 4.0, 100
-# Rows are scaled to a prior variance of 1, except those below this share of the mean variance, such as a blank image.
-_LEAST_VARIANCE = 1e-6
 # The prior deviations of the blend's factors on the two GPs, and of its offsets.
 _FACTOR_STDS, _OFFSET_STD = (10.0, 0.5), 0.25
 
@@ -41,6 +39,13 @@ class LabelledRows(NamedTuple):
     groups: Tensor
     frequencies: Tensor
 
+    @property
+    def counts(self) -> Tensor:
+        return self.weights.unsqueeze(-1) * self.shares
+
+    def select(self, rows: Tensor) -> "LabelledRows":
+        return LabelledRows(self.shares[rows], self.weights[rows], self.groups[rows], self.frequencies)
+
 
 class ClassFit(NamedTuple):
     """Of one Gaussian process, as ``rows x outputs``."""
@@ -52,15 +57,11 @@ class ClassFit(NamedTuple):
 
 @saved_as("class model")
 class ClassModel:
-    """:param gram: The kernel at the examples."""
+    """:param space: The kernel at the examples."""
 
-    def __init__(self, gram: Tensor, examples: LabelledRows) -> None:
-        self._least_variance = _LEAST_VARIANCE * (gram.diagonal().mean().item() or 1.0)
-        self._stds, self._frequencies = self._std(gram.diagonal()), examples.frequencies
-        gram = gram / self._stds / self._stds.unsqueeze(-1)
-        # What all rows share says nothing of their differences.
-        self._unit = max(float(gram.diagonal().mean() - gram.mean()), _LEAST_VARIANCE)
-        gram, counts = gram.div_(self._unit), examples.weights.unsqueeze(-1) * examples.shares
+    def __init__(self, space: Space, examples: LabelledRows) -> None:
+        self._least_variance, self._scales = space.least_variance, space.scales
+        self._frequencies, counts = examples.frequencies, examples.counts
 
         def misalignment(each: ClassFit) -> Tensor:
             """It ignores the scale, which the blend sets."""
@@ -70,9 +71,9 @@ class ClassModel:
         def log_loss(each: ClassFit) -> Tensor:
             return -(counts * (self._log_ratios(each.left_out) + self._frequencies.log()).log_softmax(1)).sum()
 
-        solutions = [_until_worse(_regressions(gram, examples), misalignment)]
+        solutions = [_until_worse(_regressions(space, examples), misalignment)]
         if len(self._frequencies) <= _MOST_LOGISTIC_CLASSES:
-            solutions.append(_until_worse(_logistic_fits(gram, examples), log_loss))
+            solutions.append(_until_worse(_logistic_fits(space, examples), log_loss))
         self._coefficients = [each.coefficients for each in solutions]
         scores = self._scores([each.left_out for each in solutions])
         self._factors, self._offsets = _blend(scores, examples)
@@ -80,7 +81,8 @@ class ClassModel:
         self.left_out = self._blended(scores)
 
     def log_probabilities(self, cross: Tensor, prior_variance: Tensor) -> np.ndarray:
-        cross = cross / self._stds / (self._unit * self._std(prior_variance).unsqueeze(-1))
+        """:param cross: The covariances with the examples, or the features."""
+        cross = cross / self._scales / prior_variance.double().clamp_min(self._least_variance).sqrt().unsqueeze(-1)
         return self._blended(self._scores([cross @ each for each in self._coefficients]))
 
     def _scores(self, means: list[Tensor]) -> Tensor:
@@ -94,9 +96,6 @@ class ClassModel:
     def _blended(self, scores: Tensor) -> np.ndarray:
         return (scores @ self._factors + self._offsets).log_softmax(1).cpu().numpy()
 
-    def _std(self, variance: Tensor) -> Tensor:
-        return variance.double().clamp_min(self._least_variance).sqrt()
-
 
 def _until_worse(candidates: Iterator[ClassFit], loss: Callable[[ClassFit], Tensor]) -> ClassFit:
     best = next(candidates)
@@ -107,23 +106,13 @@ def _until_worse(candidates: Iterator[ClassFit], loss: Callable[[ClassFit], Tens
     return best
 
 
-def _factor(gram: Tensor, noises: Tensor) -> Tensor:
-    return psd_safe_cholesky(gram.diagonal_scatter(gram.diagonal() + noises), max_tries=JITTER_TRIES)
-
-
-def _solution(factor: Tensor, targets: Tensor, groups: Tensor) -> ClassFit:
-    coefficients = torch.cholesky_solve(targets, factor)
-    return ClassFit(coefficients, targets - leave_out_by_factor(groups, coefficients, factor).error)
-
-
-def _regressions(gram: Tensor, examples: LabelledRows) -> Iterator[ClassFit]:
+def _regressions(space: Space, examples: LabelledRows) -> Iterator[ClassFit]:
     for noise in _NOISES:
-        yield _solution(
-            _factor(gram, noise / examples.weights), examples.shares - examples.frequencies, examples.groups
-        )
+        own = space.condition(noise / examples.weights, examples.shares - examples.frequencies)
+        yield ClassFit(own.coefficients, own.left_out(examples.groups))
 
 
-def _logistic_fits(gram: Tensor, examples: LabelledRows) -> Iterator[ClassFit]:
+def _logistic_fits(space: Space, examples: LabelledRows) -> Iterator[ClassFit]:
     """Each class against the rest, by Laplace's approximation around its frequency."""
     shares = examples.shares[:, 1:] if len(examples.frequencies) == 2 else examples.shares
     priors, modes = examples.frequencies[-shares.size(1) :].logit(), torch.zeros_like(shares)
@@ -133,16 +122,16 @@ def _logistic_fits(gram: Tensor, examples: LabelledRows) -> Iterator[ClassFit]:
             for _ in range(_NEWTON_STEPS):
                 chances = (mode + prior).sigmoid()
                 slopes = (chances * (1 - chances)).clamp_min(1e-9)
-                factor = _factor(gram, 1 / (variance * slopes * examples.weights))
                 targets = (mode + (share - chances) / slopes).unsqueeze(-1)
-                step = (gram @ torch.cholesky_solve(targets, factor)).squeeze(-1) - mode
+                own = space.condition(1 / (variance * slopes * examples.weights), targets)
+                step = own.fitted.squeeze(-1) - mode
                 mode.add_(step * (_LARGEST_STEP / step.abs().max()).clamp_max(1))
                 if step.abs().max() < _LEAST_STEP:
                     break
             else:
                 # The variances before this one have converged.
                 return
-            parts.append(_solution(factor, targets, examples.groups))
+            parts.append(ClassFit(own.coefficients, own.left_out(examples.groups)))
         yield ClassFit(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
 
 
@@ -155,7 +144,7 @@ def _blend(scores: Tensor, examples: LabelledRows) -> Blend:
     """The likeliest softmax of the left-out scores, under priors that keep it finite where none is wrong."""
     _, classes, count = scores.shape
     # The only example of a class is bound to be missed once it is left out, and says nothing of new rows.
-    counts = examples.weights.unsqueeze(-1) * examples.shares * ((examples.shares > 0).sum(0) > 1)
+    counts = examples.counts * ((examples.shares > 0).sum(0) > 1)
     start = torch.cat([scores.new_tensor([0.0, 1.0] if count == 2 else [4.0]), examples.frequencies.log()])
     stds = scores.new_tensor([*_FACTOR_STDS[:count], *[_OFFSET_STD] * classes])
 

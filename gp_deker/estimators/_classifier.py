@@ -1,6 +1,6 @@
 """Calibrated classification of a table's rows, or of images."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -15,13 +15,14 @@ from typing_extensions import Self
 
 from .._engine.policy import BY_SIZE_ALONE
 from .._saved import Saved
+from .._solvers.ridge import FunctionSpace, WeightSpace
 from .._support.checks import check_choice, check_count
 from .._support.lazy_kernels import diagonal, evaluate, lazy_matrix
-from .._support.memory import require_memory
 from .._support.precision import full_precision
 from .._support.reporting import NO_BARS
 from ._architectures import ARCHITECTURES, default_architecture, kernel_named
 from ._base import check_device, forget_fit, keeping_earlier_fit, named_relevances
+from ._class_features import FEW_PIXELS, ClassPlan, ClassRoute, fit_features
 from ._class_inputs import Inputs, Preparation, as_array, is_convolutional, read_inputs, select, takes_columns
 from ._class_model import ClassModel, LabelledRows
 from ._encoding import TableEncoding
@@ -29,7 +30,7 @@ from ._features import features_of
 from ._hyperparameters import KernelFit, Settings, draw_subset
 from ._kernels import DEFAULT_KERNELS, KernelLike, build_kernels, detail_for, relevances
 from ._labels import read_classes, read_labels
-from ._memory import Memory
+from ._memory import Memory, digests_of
 from ._routes import check_subset, set_matrix_free
 from ._rows import Measurements
 from ._table import Array, Places, read_groups, read_weights
@@ -43,20 +44,23 @@ _LEAST_NOISE = 0.01
 class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
     """Gaussian process classification, with probabilities calibrated by leave-one-out predictions.
 
-    All classes share one kernel matrix. ``X`` is a table, or an array of images with their channels first or last.
+    All classes share one kernel. ``X`` is a table, or an array of images with their channels first or last.
 
     :param kernel: A GPyTorch kernel, or a class or function that makes one from ``ard_num_dims``. It is copied.
         ``"patches"`` and the ten times slower ``"myrtle5"`` are convolutional NNGPs of whitened images. By default
-        an NNGP for a table, ``"myrtle5"`` for images of up to 16 x 16 pixels, and ``"patches"`` for larger ones.
+        an NNGP for a table, ``"myrtle5"`` for small images or their features, and otherwise ``"patches"``.
     :param fit_kernel: Whether to fit the kernel's hyperparameters by marginal likelihood. ``"auto"`` does unless the
         kernel is convolutional, whose matrix is then computed once.
+    :param route: ``"exact"``, or ``"features"`` for time linear in the rows. ``"auto"`` goes by size.
+    :param rank: The number of those features. By default 4096 for a convolutional kernel, and otherwise 1024.
     :param subset_size: Hyperparameters are fitted on at most this many rows. Predictions use all.
     :param max_iter: The most iterations of that fit.
     :param device: Where torch computes. Inputs and results are NumPy arrays regardless.
     :param progress: Whether to show progress bars.
-    :param random_state: Draws the subset.
+    :param random_state: Draws the subset, and the features' landmarks.
 
     :ivar classes_: The labels, in the order of :meth:`predict_proba`'s columns.
+    :ivar route_: The route taken.
     :ivar kernel_: The kernel that was used.
     :ivar left_out_proba_: Each training row's probabilities without its group or copies. They estimate the accuracy.
     :ivar relevances_: For a table, each column's fraction of the inverse lengthscales, by name.
@@ -76,6 +80,8 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         kernel: KernelLike | Literal["patches", "myrtle5"] | None = None,
         *,
         fit_kernel: bool | Literal["auto"] = "auto",
+        route: ClassRoute = "auto",
+        rank: int | None = None,
         subset_size: int = 3000,
         max_iter: int = 200,
         device: str | torch.device = "cpu",
@@ -84,6 +90,8 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
     ) -> None:
         self.kernel = kernel
         self.fit_kernel = fit_kernel
+        self.route = route
+        self.rank = rank
         self.subset_size = subset_size
         self.max_iter = max_iter
         self.device = device
@@ -143,49 +151,66 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         if not isinstance(self.fit_kernel, bool | np.bool_) and self.fit_kernel != "auto":
             raise ValueError(f"Unknown fit_kernel={self.fit_kernel!r}. Choose from True, False or 'auto'.")
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
-        device, count = check_device(self.device), len(labels)
-        require_memory(40 * count**2, device, f"Classifying with {count} rows", "Fit on a sample of them.")
-        kernel, self._preparation = self._choose_kernel(inputs, labels)
+        device, random, count = check_device(self.device), check_random_state(self.random_state), len(labels)
+        has_many_images = self.kernel is None and not isinstance(inputs, list) and inputs.size > FEW_PIXELS
+        route = "features" if self.route == "auto" and has_many_images else self.route
+        kernel, self._preparation = self._choose_kernel(inputs, labels, route)
+        self.route_, rank = ClassPlan.of(route, self.rank, kernel, count, device)
         is_fitted = not is_convolutional(kernel) if self.fit_kernel == "auto" else self.fit_kernel
         dtype = kernel.dtype if is_convolutional(kernel) and not is_fitted else torch.float64
         self.kernel_, self.n_iter_, noise = kernel.to(device, dtype), 0, [1.0, 0.0]
         encoding = self._preparation if isinstance(self._preparation, TableEncoding) else None
-        self._keeps_features = False
-        x, even = self._features(cells := self._read(inputs)), encoding.even_features if encoding else None
-        parts = encoding.part_of_each_feature if encoding else np.arange(x.shape[1])
+        digests = digests_of(cells := self._read(inputs))
+        # Images are only told apart, which their digests do in less room.
+        x = self._features(cells) if encoding else np.unique(digests, return_inverse=True)[1][:, None].astype(float)
+        even = encoding.even_features if encoding else None
 
         measured = Measurements.of(x, labels.astype(float), weights, np.zeros(count), groups, even)
         of_table, one_hot = measured.rows[measured.of_table], np.eye(len(self.classes_))[measured.y.astype(int)]
-        self._cells = cells[np.unique(of_table, return_index=True)[1]]
-        frequencies = np.average(one_hot, axis=0, weights=measured.weights)
+        first, frequencies = np.unique(of_table, return_index=True)[1], np.average(one_hot, 0, measured.weights)
         rows = measured.merged((one_hot - frequencies) / np.sqrt(np.mean(frequencies * (1 - frequencies))))
         if is_fitted:
-            subset = draw_subset(rows.groups, subset_size, check_random_state(self.random_state))
+            subset = np.sort(draw_subset(rows.groups, subset_size, random))
             check_subset([kernel], len(subset), device)
+            sample = rows.select(subset)._replace(x=self._features(cells[first[subset]]))
+            parts = encoding.part_of_each_feature if encoding else np.arange(sample.x.shape[1])
             model = KernelFit(kernel, Settings(max_iter, self.progress, device, parts, _LEAST_NOISE))
-            model.fit(rows, subset)
+            model.fit(sample, np.arange(len(subset)))
             self.n_iter_, noise = model.iterations, model.noise
         if encoding:
-            self.relevances_ = named_relevances(self, encoding, relevances(kernel, len(parts)))
+            self.relevances_ = named_relevances(self, encoding, relevances(kernel, x.shape[1]))
 
         set_matrix_free(kernel.eval(), False)
         labelled = measured.merged(one_hot).y, sum(noise) / rows.noises(*noise), rows.groups, frequencies
+        examples = LabelledRows(*(torch.tensor(each, device=device) for each in labelled))
         with torch.no_grad():
-            examples = LabelledRows(*(torch.tensor(each, device=device) for each in labelled))
-            self._model = ClassModel(self._matrix(self._rows), examples)
-        self._memory = Memory.of(measured, np.exp(self._model.left_out)) if groups is None else None
-        return self._model.left_out[of_table]
+            if self.route_ == "exact":
+                self._cells, self._keeps_features = cells[first], False
+                self._model = ClassModel(FunctionSpace(self._matrix(self._rows)), examples)
+            else:
+                order, read = torch.tensor(random.permutation(len(first))), partial(self._batch, cells, first)
+                self._map, features = fit_features(kernel, read, examples, order, rank)
+                self._model = ClassModel(WeightSpace(features), examples)
+        left_out = self._model.left_out
+        self._memory = (
+            Memory.of(measured, [digests[each] for each in first], np.exp(left_out)) if groups is None else None
+        )
+        return left_out[of_table]
 
     @torch.no_grad()
     def _predict(self, inputs: Inputs) -> Array:
         cells, parts = self._read(inputs), []
-        rows = self._rows.new_tensor(self._features(cells))
-        with BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress), full_precision(rows.device):
-            for chunk in rows.split(_ROWS_IN_A_CHUNK):
-                prior_variance = diagonal(lazy_matrix(self.kernel_, chunk, chunk))
-                parts.append(self._model.log_probabilities(self._matrix(chunk), prior_variance))
+        read = partial(self._batch, cells, np.arange(len(cells)))
+        with BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress), full_precision(self.kernel_.raw_outputscale.device):
+            for places in torch.arange(len(cells)).split(_ROWS_IN_A_CHUNK):
+                if self.route_ == "exact":
+                    cross = self._matrix(rows := read(places))
+                    prior_variance = diagonal(lazy_matrix(self.kernel_, rows, rows))
+                else:
+                    prior_variance = (cross := self._map(read, places).double()).square().sum(1)
+                parts.append(self._model.log_probabilities(cross, prior_variance))
         predicted = np.concatenate(parts)
-        return predicted if self._memory is None else self._memory.recall(self._cells, cells, predicted)
+        return predicted if self._memory is None else self._memory.recall(cells, predicted)
 
     @cached_property
     def _rows(self) -> Tensor:
@@ -193,10 +218,16 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         features = self._cells if self._keeps_features else self._features(self._cells)
         return self.kernel_.raw_outputscale.new_tensor(features)
 
-    def _features(self, cells: Array) -> Array:
-        return features_of(self._preparation.parts, cells) if isinstance(self._preparation, TableEncoding) else cells
+    def _batch(self, cells: Array, rows: Places, places: Tensor) -> Tensor:
+        return self.kernel_.raw_outputscale.new_tensor(self._features(cells[rows[places.numpy()]]))
 
-    def _choose_kernel(self, inputs: Inputs, labels: Places) -> tuple[Kernel, TableEncoding | Preparation]:
+    def _features(self, cells: Array) -> Array:
+        preparation = self._preparation
+        return features_of(preparation.parts, cells) if isinstance(preparation, TableEncoding) else preparation(cells)
+
+    def _choose_kernel(
+        self, inputs: Inputs, labels: Places, route: ClassRoute
+    ) -> tuple[Kernel, TableEncoding | Preparation]:
         is_table = isinstance(inputs, list)
         choice = DEFAULT_KERNELS[0] if self.kernel is None and is_table else self.kernel
         if isinstance(choice, list | tuple):
@@ -213,11 +244,13 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
             raise ValueError(f"kernel={choice!r} needs images. Pass X.reshape(-1, height, width), with any channels.")
         preparation = Preparation.whitening(inputs)
         shape = preparation.layout.shape
-        return ScaleKernel(kernel_named(choice or default_architecture(shape), shape)).float(), preparation
+        return ScaleKernel(
+            kernel_named(choice or default_architecture(shape, route != "features"), shape)
+        ).float(), preparation
 
     def _read(self, inputs: Inputs) -> Array:
         if not isinstance(self._preparation, TableEncoding):
-            return self._preparation(inputs)
+            return as_array(inputs)
         if not isinstance(inputs, list):
             raise ValueError(f"X has {inputs.ndim} dimensions, but the classifier was fitted on a table. Pass a table.")
         return self._preparation.cells(inputs)

@@ -12,7 +12,7 @@ from gpytorch.kernels import ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from linear_operator import to_linear_operator
 from linear_operator.utils.cholesky import psd_safe_cholesky
-from linear_operator.utils.errors import NotPSDError
+from linear_operator.utils.errors import NanError, NotPSDError
 from scipy.optimize import Bounds
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.extmath import randomized_svd
@@ -24,10 +24,11 @@ from .._fitting.likelihood import NUMERICAL_FAILURES, exact_log_density, log_pri
 from .._fitting.optimize import searching
 from .._fitting.search import Patience, Search
 from .._fitting.start import scale_to_data
-from .._support.lazy_kernels import evaluate, lazy_matrix, unscaled
-from ._kernels import with_lengthscales
+from .._solvers.neighbors import NeighborSearch
+from .._support.lazy_kernels import diagonal, evaluate, lazy_matrix, unscaled
+from ._kernels import relevances, with_lengthscales
 from ._model import TabularGP
-from ._routes import BLOCKS, set_matrix_free
+from ._routes import BLOCKS, NEIGHBORS, set_matrix_free
 from ._rows import DistinctRows
 from ._table import Array, Places
 
@@ -50,7 +51,7 @@ class Settings(NamedTuple):
     parts: Places
     #: The least variance, beside the targets' 1.
     noise_floor: float = 1e-6
-    #: On each feature. It ends up in the lengthscales.
+    #: On each feature. They end up in the lengthscales.
     factors: Array | float = 1.0
 
 
@@ -79,18 +80,26 @@ class KernelFit(gpytorch.Module):
         others = sum(each.numel() for each in self.kernel.parameters() if each.requires_grad and each.numel() < 2)
         return others + 1 + float((squares / (squares + 1)).sum())
 
-    def fit(self, rows: DistinctRows, subset: Places, guide: "KernelFit | None" = None) -> None:
+    def fit(
+        self, rows: DistinctRows, subset: Places, guide: "KernelFit | None" = None, *, is_local: bool = False
+    ) -> None:
         """Maximise the posterior. A second fit starts where the first ended.
 
         :param subset: The rows to use.
         :param guide: Another kernel's fit to the same rows, to start from.
+        :param is_local: Whether to use twice as many rows instead, in the neighbourhoods of some of those.
         """
-        blocks = _blocks(rows, subset)
-        self._has_groups = any(each.counts.sum() > len(np.unique(each.groups)) for each in blocks)
+        if is_local:
+            search = NeighborSearch(rows.x, relevances((guide or self).kernel, rows.x.shape[1]))
+            places = [search.nearest(rows.x[subset[:: NEIGHBORS // 2]], NEIGHBORS)]
+        else:
+            places = _blocks(rows, subset)
+        blocks, distinct = [rows.select(each) for each in places], [rows.select(np.unique(each)) for each in places]
+        self._has_groups = any(each.counts.sum() > len(np.unique(each.groups)) for each in distinct)
         set_matrix_free(self.kernel, False)
         # A fit that ended near the limits of rounding may lie beyond them on other rows.
         if not (self._is_started and self._search(blocks)):
-            self._start(blocks[0], None if guide is self else guide)
+            self._start(distinct[0], None if guide is self else guide)
             if not self._search(blocks):
                 raise NotPSDError("The kernel gives no valid covariance for these rows. Check it, or use the default.")
 
@@ -106,8 +115,8 @@ class KernelFit(gpytorch.Module):
 
     def log_likelihood(self, rows: DistinctRows) -> Tensor:
         """Up to a constant: that of the rows' means, and of the measurements' scatter around them."""
-        own, freedom = self._noise()[0], rows.y.shape[1] * (rows.counts - 1).sum()
-        of_means = exact_log_density(to_linear_operator(self._covariance(rows)), self._tensor(rows.y.T))
+        own, freedom = self._noise()[0], rows.y.shape[-1] * (rows.counts - 1).sum()
+        of_means = exact_log_density(to_linear_operator(self._covariance(rows)), self._tensor(rows.y).movedim(-1, 0))
         return of_means - (rows.scatter.sum() / own + freedom * own.log()) / 2
 
     def _noise(self) -> Tensor:
@@ -127,17 +136,17 @@ class KernelFit(gpytorch.Module):
 
     def _covariance(self, rows: DistinctRows) -> Tensor:
         x, (own, shared) = self._tensor(rows.x) * self._lift(), self._noise()
+        if not x.sum().isfinite():
+            raise NanError("A lengthscale is out of range.")
         matrix = evaluate(lazy_matrix(self.kernel, x, x)).to_dense()
         noises = (own + shared * self._tensor(rows.counts)) / self._tensor(rows.weights) + self._tensor(rows.known)
-        first, second = np.nonzero(rows.groups[:, None] == rows.groups)
-        sizes = np.sqrt(rows.counts / rows.weights)
-        entries = torch.where(
-            self._tensor(first == second) > 0, noises[first], shared * self._tensor(sizes[first] * sizes[second])
-        )
-        return matrix.index_put((torch.tensor(first), torch.tensor(second)), entries, accumulate=True)
+        pairs = *batch, first, second = np.nonzero(rows.groups[..., None] == rows.groups[..., None, :])
+        sizes, one, other = self._tensor(np.sqrt(rows.counts / rows.weights)), (*batch, first), (*batch, second)
+        entries = torch.where(self._tensor(first == second) > 0, noises[one], shared * sizes[one] * sizes[other])
+        return matrix.index_put(tuple(map(torch.tensor, pairs)), entries, accumulate=True)
 
     def _log_posterior(self, blocks: list[DistinctRows]) -> Tensor:
-        (own, shared), outputs, total = self._noise(), blocks[0].y.shape[1], sum(map(self.log_likelihood, blocks))
+        (own, shared), outputs, total = self._noise(), blocks[0].y.shape[-1], sum(map(self.log_likelihood, blocks))
         squares = (self._offsets() / _PRIOR_SCALE).square()
         prior = -(_PRIOR_FREEDOM + 1) / 2 * (squares / _PRIOR_FREEDOM).log1p().sum()
         # As much as three rows would, this speaks for independent noise. The offset lets copies overrule it.
@@ -159,16 +168,19 @@ class KernelFit(gpytorch.Module):
             relative = relative * ((x / relative).square().sum() / x.square().sum()).sqrt().nan_to_num(1.0)
         for part in self._scaled:
             part.lengthscale = part.lengthscale.square().mean().sqrt() * relative
+        # The amplitude was set for a lengthscale for each feature, and a rare step has a tiny one.
+        variance = diagonal(lazy_matrix(self.kernel, x * self._lift(), x * self._lift())).mean()
+        if self.kernel.raw_outputscale.requires_grad and variance > 0:
+            self.kernel.outputscale = self.kernel.outputscale / variance
         self.raw_centre.add_(self._offsets().median().nan_to_num())
         noise = self._tensor([_START_NOISE, _START_NOISE / 3] if guide is None else guide.noise)
-        self.raw_noise.copy_(
-            self.raw_noise_constraint.inverse_transform(noise.clamp_min(1e-3 + self._settings.noise_floor))
-        )
+        noise = noise.clamp_min(1e-3 + self._settings.noise_floor)
+        self.raw_noise.copy_(self.raw_noise_constraint.inverse_transform(noise))
         self._is_started = True
 
     def _search(self, blocks: list[DistinctRows]) -> bool:
         """Returns whether the start was valid."""
-        (max_iter, progress, device, parts, *_), points = self._settings, sum(len(each.x) for each in blocks)
+        (max_iter, progress, device, parts, *_), points = self._settings, sum(each.counts.size for each in blocks)
         ties = {part.raw_lengthscale: torch.tensor(parts, device=device) for part in self._scaled}
         coordinates = Coordinates(self.train(), {}, ties)
 
@@ -205,10 +217,10 @@ def draw_subset(groups: Places, size: int, random: np.random.RandomState) -> Pla
     return np.lexsort([random.permutation(len(groups)), random.permutation(len(groups))[groups]])[:size]
 
 
-def _blocks(rows: DistinctRows, subset: Places) -> list[DistinctRows]:
+def _blocks(rows: DistinctRows, subset: Places) -> list[Places]:
     """Slices along the first principal axis, so that near rows mostly stay together."""
     if (count := min(BLOCKS, math.ceil(len(subset) / _BLOCK_SIZE))) > 1:
         x, groups = rows.x[subset], rows.groups[subset]
         along = randomized_svd(x - x.mean(0), 1, random_state=0)[0][:, 0]
         subset = subset[np.lexsort([groups, np.bincount(groups, along)[groups] / np.bincount(groups)[groups]])]
-    return [rows.select(np.sort(each)) for each in np.array_split(subset, count)]
+    return [np.sort(each) for each in np.array_split(subset, count)]

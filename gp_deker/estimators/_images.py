@@ -21,9 +21,9 @@ from ._table import Array
 _MOST_CHANNELS = 4
 
 
-def read_images(images: Any) -> Array:
+def read_images(images: Any, dtype: Any = np.float64) -> Array:
     with GLOBAL_STATE_LOCK:
-        return check_array(images, dtype=np.float64, allow_nd=True, input_name="X")
+        return check_array(images, dtype=dtype, allow_nd=True, input_name="X")
 
 
 def are_images(inputs: Any) -> bool:

@@ -9,14 +9,16 @@ from gpytorch.kernels import InducingPointKernel
 
 from .._flow import GradientFlow
 from .._saved import saved_as
+from .._solvers.neighbors import NeighborPosterior, NeighborSearch
 from .._solvers.posterior import CholeskyPosterior, InducingPosterior, IterativePosterior, LeftOut, Posterior, Spread
 from .._support.lazy_kernels import lazy_matrix, unscaled
 from .._support.settings import SolverOptions
 from ..kernels import NTKernel
 from ._hyperparameters import JITTER_TRIES, KernelFit
+from ._kernels import relevances
 from ._model import RowNoiseLikelihood, TabularGP
 from ._outcomes import Moments
-from ._routes import Route, set_matrix_free
+from ._routes import RoutePlan, set_matrix_free
 from ._rows import DistinctRows
 from ._table import Array
 
@@ -25,24 +27,29 @@ from ._table import Array
 class Member:
     """:param x: The rows' features as a tensor, which the members share."""
 
-    _posterior: Posterior
+    _posterior: Posterior | NeighborPosterior
 
     @torch.no_grad()
-    def __init__(self, fitted: KernelFit, rows: DistinctRows, x: torch.Tensor, route: Route, inducing: int) -> None:
+    def __init__(self, fitted: KernelFit, rows: DistinctRows, x: torch.Tensor, plan: RoutePlan) -> None:
         self.kernel, self._device = fitted.kernel, x.device
-        set_matrix_free(self.kernel, True if route == "matrix_free" else None)
+        set_matrix_free(self.kernel, True if plan.route == "matrix_free" else None)
         y, noises = x.new_tensor(rows.y[:, 0]), x.new_tensor(rows.noises(*fitted.noise))
         likelihood = RowNoiseLikelihood(x, noises, sum(fitted.noise) + float(np.median(rows.known)))
         self.model, groups = TabularGP(self.kernel, x, y, likelihood).eval(), torch.tensor(rows.groups, device=x.device)
         covariance = lazy_matrix(self.kernel, x, x).add_diagonal(noises)
-        if route == "exact":
+        if plan.route == "exact":
             self._posterior = exact = CholeskyPosterior(covariance, y, JITTER_TRIES)
             left_out = exact.left_out(groups)
-        elif route == "matrix_free":
+        elif plan.route == "neighbors":
+            search = NeighborSearch(rows.x, relevances(self.kernel, x.size(1)))
+            self._posterior = local = NeighborPosterior(self.kernel, x, y, noises, search, plan.size, JITTER_TRIES)
+            scored = np.sort(np.random.default_rng(0).permutation(len(x))[: plan.scored])
+            left_out = local.left_out(torch.tensor(scored, device=x.device), groups)
+        elif plan.route == "matrix_free":
             self._posterior = iterative = IterativePosterior(covariance, y)
             left_out = iterative.left_out(groups, SolverOptions.from_settings())
         else:
-            self._posterior = sparse = InducingPosterior(covariance, y, inducing, groups)
+            self._posterior = sparse = InducingPosterior(covariance, y, plan.size, groups)
             self.model.covar_module = InducingPointKernel(self.kernel, x[sparse.pivots], likelihood).eval()
             left_out = sparse.left_out
         #: On the CPU.
@@ -63,16 +70,18 @@ class Member:
     @torch.no_grad()
     def predict(self, rows: Array, spread: Spread, t: float | None) -> Moments:
         x = torch.tensor(rows, device=self._device)
-        if t is None:
+        if t is not None:
+            latent = self._flow(x, t)
+            mean, lazy = latent.mean, latent.lazy_covariance_matrix
+            result = lazy.diagonal() if spread == "variance" else lazy.to_dense() if spread else None
+        elif isinstance(self._posterior, NeighborPosterior):
+            mean, result = self._posterior.predict(x, spread)
+        else:
             cross, prior = lazy_matrix(self.kernel, x, self.centers), lazy_matrix(self.kernel, x, x)
             mean, result = self._posterior.predict(cross, prior, spread, SolverOptions.from_settings())
             mean += self.model.mean_module.constant
             if result is not None:
                 (result if spread == "variance" else result.diagonal()).clamp_min_(0)
-        else:
-            latent = self._flow(x, t)
-            mean, lazy = latent.mean, latent.lazy_covariance_matrix
-            result = lazy.diagonal() if spread == "variance" else lazy.to_dense() if spread else None
         return Moments(mean.cpu().numpy(), None if result is None else result.cpu().numpy())
 
     @cached_property

@@ -1,12 +1,13 @@
 """What a classifier predicts for a row that it has seen, if such rows recur."""
 
+from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import gammaln
 
 from .._saved import saved_as
-from ._rows import Measurements, copies_in, keys_of
+from ._rows import Measurements, copies_in
 from ._table import Array
 
 # The numbers of labels that the other rows' prediction may count for.
@@ -17,11 +18,14 @@ _CONCENTRATIONS = np.logspace(-2, 3, 51)
 class Memory(NamedTuple):
     """A Dirichlet posterior for each training row: its own labels, added to what the other rows predict."""
 
+    places: dict[bytes, int]
     log_probabilities: Array
 
     @classmethod
-    def of(cls, measured: Measurements, left_out: Array) -> "Memory | None":
-        """:param left_out: Probabilities."""
+    def of(cls, measured: Measurements, digests: list[bytes], left_out: Array) -> "Memory | None":
+        """:param digests: Of the distinct rows.
+        :param left_out: Their probabilities.
+        """
         counts = np.zeros_like(left_out)
         np.add.at(counts, (measured.rows, measured.y.astype(int)), copies_in(measured.weights))
         totals = counts.sum(1)
@@ -35,10 +39,15 @@ class Memory(NamedTuple):
             return fit.sum() - spread.sum() - np.log(concentration) ** 2 / 8
 
         best = max(_CONCENTRATIONS, key=log_posterior)
-        return cls(np.log(best * left_out + counts + 1e-300) - np.log(best + totals)[:, None])
+        places = {digest: place for place, digest in enumerate(digests)}
+        return cls(places, np.log(best * left_out + counts + 1e-300) - np.log(best + totals)[:, None])
 
-    def recall(self, seen: Array, cells: Array, predicted: Array) -> Array:
-        """``predicted``, but for the rows of ``cells`` that are among the training rows ``seen``."""
-        known = {key: place for place, key in enumerate(keys_of(seen))}
-        places = np.array([known.get(key, -1) for key in keys_of(cells)])
+    def recall(self, cells: Array, predicted: Array) -> Array:
+        """``predicted``, but for the rows of ``cells`` that are among the training rows."""
+        places = np.array([self.places.get(digest, -1) for digest in digests_of(cells)])
         return np.where(places[:, None] >= 0, self.log_probabilities[places], predicted)
+
+
+def digests_of(cells: Array) -> list[bytes]:
+    """Equal rows or images have the same, whatever their dtype."""
+    return [blake2b((each.astype(float) + 0.0).tobytes(), digest_size=12).digest() for each in cells]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -28,7 +28,16 @@ from ._features import SoftValue
 from ._hyperparameters import KernelFit, Settings, draw_subset
 from ._kernels import KernelLike, build_kernels, detail_for
 from ._outcomes import Outcomes, Residuals, shared_value
-from ._routes import Route, check_large_table, check_matrix_free, check_subset, choose_route
+from ._routes import (
+    FEW_ROWS,
+    Route,
+    RoutePlan,
+    check_large_table,
+    check_matrix_free,
+    check_subset,
+    choose_route,
+    is_costly,
+)
 from ._rows import Measurements
 from ._standardizer import Standardizer, varies
 from ._table import (
@@ -45,6 +54,10 @@ from ._table import (
 )
 from ._training import train
 from ._transform_choice import TransformName, choose_transform
+from ._trial import Prepared, Trial
+
+#: Each row's target, weight, known noise and group.
+OfRows: TypeAlias = tuple[Array, Array, Array, Places | None]
 
 
 class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
@@ -58,8 +71,9 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         bounds. The others are ``"log"``, ``"log1p"``, ``"sqrt"``, ``"box-cox"`` with a fitted power, and ``None``
         for Gaussian predictions. Predictions stay in the target's units.
     :param calibrate: Whether left-out errors scale each variance, and give the quantiles their shape.
-    :param route: ``"exact"`` (Cholesky), ``"matrix_free"``, ``"sparse"``, or ``"auto"`` to go by size.
-    :param subset_size: Hyperparameters are fitted on at most this many rows. Predictions use all.
+    :param route: ``"exact"`` (Cholesky), ``"matrix_free"``, ``"sparse"`` or ``"neighbors"``. ``"auto"`` goes by size,
+        and by whether near rows predict as well as many do.
+    :param subset_size: Hyperparameters are fitted on at most this many rows, or twice that with neighbours.
     :param num_inducing: The number of inducing rows on the sparse route.
     :param max_iter: The most iterations for each kernel.
     :param device: Where torch computes. Inputs and results are NumPy arrays regardless.
@@ -262,20 +276,9 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
 
     def _fit(self, columns: list[Column], y: Array, weights: Array, known: Array, groups: Places | None) -> Mask:
         """Returns whether each row is distrusted."""
-        subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
-        inducing, device = check_count("num_inducing", self.num_inducing), check_device(self.device)
-        check_large_table(self.route, self.kernel, columns, inducing, device)
-        self._encoding = TableEncoding.of(columns, detail_for(self.kernel, len(columns)))
-        measured = Measurements.of(self._encoding(columns), y, weights, known, groups, self._encoding.even_features)
-        random, parts = check_random_state(self.random_state), self._encoding.part_of_each_feature
-        subset, kernels = draw_subset(measured.groups, subset_size, random), build_kernels(self.kernel, len(parts))
-        self.route_ = choose_route(self.route, kernels, len(measured.x), inducing, device)
-        check_subset(kernels, len(subset), device)
-        if self.route_ == "matrix_free":
-            for kernel in kernels:
-                check_matrix_free(kernel, torch.tensor(measured.x[:2], device=device))
-
-        settings = [Settings(max_iter, self.progress, device, parts)] * len(kernels)
+        inducing, random = check_count("num_inducing", self.num_inducing), check_random_state(self.random_state)
+        self._encoding, measured, subset, kernels, shared = self._prepare(columns, (y, weights, known, groups), random)
+        settings = [shared] * len(kernels)
         if self.kernel is None:
             # Steps are level beyond the data. Without them the stationary kernel returns to the mean, and adds doubt.
             settings[-1] = settings[-1]._replace(factors=np.where(self._encoding.even_features, 1.0, 1e-6))
@@ -286,7 +289,7 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         self._target = target = Standardizer.of(SoftValue.of(z).softened(z))
         measured = measured._replace(y=target(z), known=known / target.scale / target.scale)
         atom = shared_value(y, measured.counts)
-        ensemble, found, is_distrusted = train(models, measured, y == atom, subset, self.route_, inducing)
+        ensemble, found, is_distrusted = train(models, measured, y == atom, subset, RoutePlan.of(self.route_, inducing))
         if groups is not None:
             ensemble = replace(ensemble, repeats={})
         self._ensemble = ensemble if self.calibrate else replace(ensemble, factor=None)
@@ -304,6 +307,34 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         self.y_mean_, self.y_scale_ = float(target.center), float(target.scale)
         self.n_iter_ = max(model.iterations for model in models)
         return is_distrusted[measured.of_table]
+
+    def _prepare(self, columns: list[Column], of_rows: OfRows, random: np.random.RandomState) -> Prepared:
+        """Encodes the table, and sets ``route_``."""
+        subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
+        check_large_table(self.route, self.kernel, columns, self.num_inducing, device := check_device(self.device))
+        encoding = TableEncoding.of(columns, detail_for(self.kernel, len(columns)))
+        measured, parts = (
+            Measurements.of(encoding(columns), *of_rows, encoding.even_features),
+            encoding.part_of_each_feature,
+        )
+        subset, kernels = draw_subset(measured.groups, subset_size, random), build_kernels(self.kernel, len(parts))
+        check_subset(kernels, len(subset), device)
+        chosen, rows = (
+            Prepared(encoding, measured, subset, kernels, Settings(max_iter, self.progress, device, parts)),
+            len(measured.x),
+        )
+        self.route_ = choose_route(self.route, kernels, rows, self.num_inducing, device)
+        if self.route_ == "matrix_free":
+            for kernel in kernels:
+                check_matrix_free(kernel, torch.tensor(measured.x[:2], device=device))
+        elif rows > FEW_ROWS:
+            trial = Trial(chosen)
+            # Steps can take most of the time, and many rows often do as well without them.
+            if not (encoding.even_features.all() or trial.beats(plain := Trial(chosen.without_steps(self.kernel)))):
+                trial, chosen = plain, plain.prepared
+            if self.route == "auto" and is_costly(self.route_, rows, device) and not trial.needs_far_rows():
+                self.route_ = "neighbors"
+        return chosen
 
     def _gaussian(self, X: ArrayLike, spread: Spread, t: float | None) -> Gaussian:
         """Of the transformed target."""

@@ -1,7 +1,7 @@
 """Which way to predict for a number of rows, and whether it fits in memory."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
@@ -16,17 +16,52 @@ from ..kernels._base import own_kernels
 from ._kernels import build_kernels
 from ._table import Column, least_distinct_rows
 
-Route = Literal["auto", "exact", "matrix_free", "sparse"]
+Route = Literal["auto", "exact", "matrix_free", "sparse", "neighbors"]
 
 # Beyond this a Cholesky factorisation and its inverse take minutes on a CPU, however much memory it has.
 _MAX_EXACT_ROWS_ON_A_CPU = 20_000
 #: Hyperparameters are fitted on up to this many blocks of rows.
 BLOCKS = 3
-_SPARSE = "route='sparse', which approximates, or route='matrix_free', which is exact and far slower"
+# Up to this many they take about a minute for each kernel.
+_QUICK_EXACT_ROWS_ON_A_CPU = 12_000
+#: Beyond this many rows, trials cost little beside the fit.
+FEW_ROWS = 5000
+NEIGHBORS = 64
+# What finds the loud and the wild rows need not be as precise.
+_PILOT_INDUCING, _PILOT_NEIGHBORS = 500, 20
+# Enough left-out rows for the calibration, where each has a cost of its own.
+_SCORED = 5000
+_REMEDIES = {
+    "exact": "Use route='sparse' or 'neighbors', which approximate, or 'matrix_free', which is exact and far slower.",
+    "sparse": "Lower num_inducing, or use route='neighbors'.",
+    "matrix_free": "Use route='sparse' or 'neighbors'.",
+    "neighbors": "Fit on a sample of them.",
+}
+
+
+class RoutePlan(NamedTuple):
+    """How a GP is conditioned."""
+
+    route: Route
+    #: The inducing rows, or each row's neighbours.
+    size: int
+    #: With neighbours, the most rows that are left out.
+    scored: int | None = None
+
+    @classmethod
+    def of(cls, route: Route, inducing: int) -> "RoutePlan":
+        return cls(route, NEIGHBORS if route == "neighbors" else inducing, _SCORED)
+
+    @property
+    def pilot(self) -> "RoutePlan":
+        """A quicker one, which leaves out every row."""
+        if self.route == "neighbors":
+            return RoutePlan("neighbors", _PILOT_NEIGHBORS)
+        return RoutePlan("exact" if self.route == "exact" else "sparse", min(self.size, _PILOT_INDUCING))
 
 
 def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: int, device: torch.device) -> Route:
-    """Resolve ``"auto"``, and refuse a route that cannot work before any time is spent on it."""
+    """Resolve ``"auto"`` by size, and refuse a route that cannot work before any time is spent on it."""
     check_choice("route", route, Route)
     count, inducing = len(kernels), min(inducing, rows)
     numbers = {
@@ -34,17 +69,24 @@ def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: i
         "sparse": 1.5 * rows * inducing + (2 * count + 2) * inducing**2,
         "matrix_free": rows
         * ((count + 2) * preconditioner_rank(rows, 1, device, SolverOptions.from_settings()) + 1000),
+        "neighbors": 1000 * rows,
     }
     if route == "auto":
         affordable = 8 * numbers["exact"] <= total_bytes(device) / 3
         quick = device.type != "cpu" or rows <= _MAX_EXACT_ROWS_ON_A_CPU
-        route = "exact" if (affordable and quick) or rows == inducing else "sparse"
+        route = "sparse" if 8 * numbers["sparse"] <= total_bytes(device) / 2 else "neighbors"
+        route = "exact" if (affordable and quick) or rows == inducing else route
         if all(any(part.matrix_free for part in own_kernels(kernel)) for kernel in kernels):
             route = "matrix_free"
 
-    remedy = {"exact": f"Use {_SPARSE}.", "sparse": "Lower num_inducing.", "matrix_free": "Use route='sparse'."}[route]
-    require_memory(8 * numbers[route], device, f"route={route!r} with {rows} rows and {count} kernel(s)", remedy)
+    what = f"route={route!r} with {rows} rows and {count} kernel(s)"
+    require_memory(8 * numbers[route], device, what, _REMEDIES[route])
     return route
+
+
+def is_costly(route: Route, rows: int, device: torch.device) -> bool:
+    """Whether neighbours should take its place, if they predict about as well."""
+    return route == "sparse" or (route == "exact" and device.type == "cpu" and rows > _QUICK_EXACT_ROWS_ON_A_CPU)
 
 
 def check_large_table(route: Route, kernel: Any, columns: list[Column], inducing: int, device: torch.device) -> None:

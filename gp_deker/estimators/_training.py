@@ -5,19 +5,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ._assessment import Assessment, assess
+from ._assessment import Assessment, Judged, assess
 from ._ensemble import Mixture, Repeat
 from ._features import SoftValue
 from ._hyperparameters import KernelFit
 from ._member import Member
-from ._routes import Route
+from ._routes import RoutePlan
 from ._rows import DistinctRows, Measurements, keys_of, snapped
 from ._table import Array, Mask, Places
 
 # The first kernel is fitted again while the wild rows or the weights change, up to this many times.
 _PASSES = 3
-# Where the route is not exact, those passes take at most this many inducing rows.
-_PILOT_INDUCING = 500
 # No row counts for more than if it had this share of the mean noise.
 _QUIETEST = 0.05
 # A new row counts as far from the data if a GP's variance there exceeds this quantile of its left-out variances.
@@ -31,48 +29,61 @@ class Trained(NamedTuple):
     is_distrusted: Mask
 
 
-def train(
-    models: list[KernelFit], measured: Measurements, is_atom: Mask, subset: Places, route: Route, inducing: int
-) -> Trained:
-    """The first kernel finds the loud and the wild rows. All are then fitted with those counting for less."""
-    first, x = models[0], torch.tensor(measured.x, device=models[0].raw_noise.device)
-    pilot: tuple[Route, int] = (route, inducing) if route == "exact" else ("sparse", min(inducing, _PILOT_INDUCING))
-    # The first pass has soft tails. Far targets that agree with each other stay trusted, and get their values back.
-    y, factors = SoftValue.of(measured.y).softened(measured.y), np.ones(len(measured.y))
-    shown, judged, is_distrusted = measured._replace(y=y), None, np.zeros(len(y), dtype=bool)
-    for _ in range(_PASSES):
-        first.fit(rows := measured.merged(y, factors), subset)
-        found = assess([first], [Member(first, rows, x, *pilot)], shown, is_atom, judged)
-        if judged is None and (found.judged.trust < 0.5).any():
-            first.forget_start()
-        judged, earlier, factors = found.judged, factors, _weight_factors(found, measured, *first.noise)
-        is_settled = (is_distrusted == (judged.trust < 0.5)).all() and (shown.y == measured.y).all()
-        is_settled &= np.log(factors / earlier).std() < 1
-        y = np.where(judged.trust < 1, found.mean + judged.errors, measured.y)
-        shown, is_distrusted = measured, judged.trust < 0.5
-        if is_settled:
-            break
+class _Settled(NamedTuple):
+    #: For each measurement: its target, bounded if it is wild, and a factor on its weight.
+    y: Array
+    factors: Array
+    judged: Judged
 
+
+def train(models: list[KernelFit], measured: Measurements, is_atom: Mask, subset: Places, plan: RoutePlan) -> Trained:
+    """The first kernel finds the loud and the wild rows. All are then fitted with those counting for less."""
+    x = torch.tensor(measured.x, device=models[0].raw_noise.device)
+    y, factors, judged = _settle(models[0], measured, x, is_atom, subset, plan.pilot)
     rows = measured.merged(y, factors)
     for model in models:
-        model.fit(rows, subset, first)
-    members = [Member(model, rows, x, route, inducing) for model in models]
-    repeated, found = measured.merged(y, found.judged.trust), assess(models, members, measured, is_atom, judged)
+        model.fit(rows, subset, models[0], is_local=plan.route == "neighbors")
+    members = [Member(model, rows, x, plan) for model in models]
+    found = assess(models, members, measured, is_atom, judged)
     own, shared = found.weights @ np.array([model.noise for model in models])
     familiar = [
         np.quantile(np.asarray(member.left_out_moments().spread), _FAMILIAR) + 0.1 * sum(model.noise)
         for model, member in zip(models, members, strict=True)
     ]
-    noise, repeats = own + shared + float(np.median(rows.known)), _repeats(repeated, own, shared)
-    return Trained(
-        Mixture(members, found.weights, noise, repeats, found.factor, np.array(familiar)), found, is_distrusted
-    )
+    noise = own + shared + float(np.median(rows.known))
+    repeats = _repeats(measured.merged(y, judged.trust), own, shared)
+    mixture = Mixture(members, found.weights, noise, repeats, found.factor, np.array(familiar))
+    return Trained(mixture, found, judged.is_wild)
 
 
-def _weight_factors(found: Assessment, measured: Measurements, own: float, shared: float) -> Array:
-    """Loud rows count for less, unless the user gave the noise. A wild one gets a noise beyond its error."""
+def _settle(
+    model: KernelFit, measured: Measurements, x: torch.Tensor, is_atom: Mask, subset: Places, plan: RoutePlan
+) -> _Settled:
+    is_local = plan.route == "neighbors"
+    # Neighbours are about equally loud, so weighing them would only misjudge how much of that is noise.
+    is_even = is_local or bool(measured.known.any())
+    # The first pass has soft tails. Far targets that agree with each other stay trusted, and get their values back.
+    y, factors = SoftValue.of(measured.y).softened(measured.y), np.ones(len(measured.y))
+    shown, earlier, was_wild = measured._replace(y=y), None, np.zeros(len(y), dtype=bool)
+    for _ in range(_PASSES):
+        model.fit(rows := measured.merged(y, factors), subset, is_local=is_local)
+        found = assess([model], [Member(model, rows, x, plan)], shown, is_atom, earlier)
+        judged, before, factors = found.judged, factors, _weight_factors(found, measured, model, is_even)
+        if earlier is None and judged.is_wild.any():
+            model.forget_start()
+        y, is_softened = np.where(judged.trust < 1, found.mean + judged.errors, measured.y), shown.y != measured.y
+        if (was_wild == judged.is_wild).all() and not is_softened.any() and np.log(factors / before).std() < 1:
+            break
+        # A target that gets its value back has yet to be judged at it.
+        shown, earlier, was_wild = measured, None if (is_softened & ~judged.is_wild).any() else judged, judged.is_wild
+    return _Settled(y, factors, judged)
+
+
+def _weight_factors(found: Assessment, measured: Measurements, model: KernelFit, is_even: bool) -> Array:
+    """Loud rows count for less, unless the noise is even. A wild one gets a noise beyond its error."""
     loudness, (errors, trust) = np.ones(len(measured.x)), found.judged
-    if not measured.known.any():
+    own, shared = model.noise
+    if not is_even:
         loudness[measured.rows] = found.loudness.clip(_QUIETEST)
         noises = measured.merged(errors, trust).own_noises(own * loudness)
         loudness = ((noises + shared * loudness) / (own + shared)).clip(_QUIETEST)

@@ -12,6 +12,8 @@ import torch
 from gp_deker import GradientFlow, NNGPKernel, fit
 from gp_deker._engine import tiles
 from gp_deker.distributed import shared_tiles
+from gp_deker.estimators import InfiniteWidthClassifier
+from gp_deker.kernels import _explicit_features
 
 from ..modules.support import SHAPE, pooling_net, rows
 from ..support import GP, assert_matches, gradients
@@ -67,6 +69,25 @@ def a_convolutional_kernel_matches_dense():
     with shared_tiles():
         for one, two in zip(results(), expected, strict=True):
             assert_matches(one, two.detach(), 1e-11)
+
+
+def ranks_share_a_classifiers_images():
+    images, labels = torch.randn(40, 4, 4, generator=torch.Generator().manual_seed(0)).numpy(), [0, 1] * 20
+    seen, call = [], _explicit_features.LayeredFeatures.__call__
+
+    def probabilities():
+        classifier = InfiniteWidthClassifier(route="features", rank=16).fit(images, labels)
+        with mock.patch.object(
+            _explicit_features.LayeredFeatures, "__call__", lambda self, x: seen.append(len(x)) or call(self, x)
+        ):
+            return torch.tensor(classifier.predict_proba(images)), sum(seen)
+
+    with mock.patch.object(_explicit_features, "_BATCH_ENTRIES", 256):
+        expected, alone = probabilities()
+        with shared_tiles():
+            actual, both = probabilities()
+    assert_matches(actual, expected, 1e-4)
+    assert both - alone < 0.6 * alone
 
 
 @small_tiles

@@ -15,6 +15,7 @@ LOST = "Rank 0 of 2 has lost another rank"
 EXPECTED = {
     "results_match_dense": ["passed"] * 2,
     "a_convolutional_kernel_matches_dense": ["passed"] * 2,
+    "ranks_share_a_classifiers_images": ["passed"] * 2,
     "each_rank_computes_half": ["passed"] * 2,
     "ranks_agree_on_probes_and_fits": ["passed"] * 2,
     "mismatched_inputs": ["mismatched inputs or hyperparameters"] * 2,

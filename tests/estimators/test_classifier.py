@@ -19,6 +19,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 
 from gp_deker import DEKERKernel, EmpiricalNTKernel, NNGPKernel, NTKernel
 from gp_deker._recursions.positions.recursion import SpatialRecursion
+from gp_deker._solvers.ridge import FunctionSpace, WeightSpace
 from gp_deker.estimators import ImageWhitener, InfiniteWidthClassifier, _class_model
 
 from ..modules.support import SHAPE, mlp, pooling_net
@@ -70,21 +71,32 @@ def test_the_blend_is_the_best_one():
     np.testing.assert_allclose(torch.cat(_class_model._blend(scores, examples)), expected, atol=1e-3)
 
 
-def test_left_out_scores_are_those_of_a_fit_without_the_group():
+def spaces(x):
+    """Both for one kernel, with its matrix as they scale it."""
+    gram = dense(NTKernel().double(), x).detach()
+    correlations = gram / (gram.diag().outer(gram.diag())).sqrt()
+    return (FunctionSpace(gram), WeightSpace(torch.linalg.cholesky(gram))), correlations / (1 - correlations.mean())
+
+
+@pytest.mark.parametrize("space", [0, 1], ids=["function space", "weight space"])
+def test_left_out_scores_are_those_of_a_fit_without_the_group(space):
     (x, labels), groups = map(torch.tensor, blobs(15)), torch.arange(15) // 2
-    gram, examples = dense(NTKernel().double(), x).detach(), examples_of(labels, groups)
-    solution, targets = next(_class_model._regressions(gram, examples)), examples.shares - examples.frequencies
-    noisy = gram + (_class_model._NOISES[0] / examples.weights).diag()
-    for row in range(15):
-        others = groups != groups[row]
-        expected = torch.linalg.solve(noisy[others][:, others], gram[others, row]) @ targets[others]
-        np.testing.assert_allclose(solution.left_out[row], expected, atol=1e-7)
+    (both, gram), examples = spaces(x), examples_of(labels, groups)
+    targets = examples.shares - examples.frequencies
+    for noise, solution in zip(
+        _class_model._NOISES[:3], _class_model._regressions(both[space], examples), strict=False
+    ):
+        noisy = gram + (noise / examples.weights).diag()
+        for row in range(15):
+            others = groups != groups[row]
+            expected = torch.linalg.solve(noisy[others][:, others], gram[others, row]) @ targets[others]
+            np.testing.assert_allclose(solution.left_out[row], expected, atol=1e-7)
 
 
 def test_the_logistic_fit_is_the_mode_of_its_posterior():
     x, labels = map(torch.tensor, blobs(30))
-    gram, examples = dense(NTKernel().double(), x / 4).detach(), examples_of(labels // 2, torch.arange(30))
-    solution = list(itertools.islice(_class_model._logistic_fits(gram, examples), 2))[-1]
+    ((space, _), gram), examples = spaces(x / 4), examples_of(labels // 2, torch.arange(30))
+    solution = list(itertools.islice(_class_model._logistic_fits(space, examples), 2))[-1]
     root = np.linalg.cholesky(_class_model._LOGIT_VARIANCES[1] * gram.numpy())
 
     def loss(whitened):

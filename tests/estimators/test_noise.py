@@ -194,3 +194,14 @@ def test_several_targets_are_fitted_apart():
     with pytest.raises(AttributeError, match="estimators_"):
         both.standardize(test)
     assert both.fit(x, y).predict(test).shape == (5,)
+
+
+def test_a_fit_starts_at_the_targets_variance_beside_a_nearly_constant_feature(monkeypatch):
+    x, y = table(30)
+    x[:, 2] = 1 + 1e-3 * x[:, 2]
+    model = KernelFit(
+        ScaleKernel(NNGPKernel(1, ard_num_dims=3)), Settings(200, False, torch.device("cpu"), np.arange(3))
+    )
+    monkeypatch.setattr(model, "_search", lambda blocks: True)
+    model.fit(Measurements.of(x, y, np.ones(30), np.zeros(30), None, None).merged(y), np.arange(30))
+    assert dense(model.kernel, torch.tensor(x)).diag().mean().item() == pytest.approx(1, rel=0.01)

@@ -187,6 +187,7 @@ def test_intervals_hold_beyond_the_data(rows):
 def test_the_route_goes_by_size_or_by_the_kernel(monkeypatch):
     monkeypatch.setattr(_routes, "total_bytes", lambda device: 3 * 8 * 3 * 50**2)
     assert [quick(num_inducing=10).fit(*table(n)).route_ for n in (50, 51)] == ["exact", "sparse"]
+    assert quick(num_inducing=50).fit(*table(51)).route_ == "neighbors"
     assert quick(kernel=NNGPKernel(1, matrix_free=True)).fit(*table(20)).route_ == "matrix_free"
 
 
@@ -194,7 +195,7 @@ def test_the_route_goes_by_size_or_by_the_kernel(monkeypatch):
     ("keywords", "message"),
     [
         ({"route": "exact"}, r"route='exact' with 400000 rows.* GB are free.*route='sparse'"),
-        ({"num_inducing": 300_000}, "Lower num_inducing"),
+        ({"route": "sparse", "num_inducing": 300_000}, "Lower num_inducing"),
         ({"num_inducing": 10, "subset_size": 400_000}, "Lower subset_size"),
     ],
 )

@@ -1,0 +1,108 @@
+"""The classifier's route for many rows: explicit features of its kernel, a batch at a time."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from .._engine.products import Ranks, Task
+from .._saved import saved_as
+from .._solvers.ridge import FunctionSpace
+from .._support.checks import check_choice, check_count
+from .._support.lazy_kernels import unscaled
+from .._support.memory import require_memory, total_bytes
+from .._support.reporting import Progress
+from ..kernels._explicit_features import LandmarkFeatures, LayeredFeatures, Reader, has_layered_features
+from ._class_model import ClassModel, LabelledRows
+
+ClassRoute = Literal["auto", "exact", "features"]
+
+# Up to this many rows, or this many numbers in images, the exact route takes minutes and not hours.
+_MOST_EXACT_ROWS, _MOST_EXACT_PIXELS = 8000, 2**23
+#: From this many on, the features of the better default network take less time than the quicker one's exact kernel.
+FEW_PIXELS = 2**20
+_LAYERED_RANK, _LANDMARK_RANK = 4096, 1024
+# This many images decide whether mirror images help.
+_TRIED = 2000
+
+
+class ClassPlan(NamedTuple):
+    route: ClassRoute
+    rank: int
+
+    @classmethod
+    def of(cls, route: ClassRoute, rank: int | None, kernel: Kernel, rows: int, device: torch.device) -> "ClassPlan":
+        """Resolve ``"auto"``, and refuse what cannot fit in memory."""
+        check_choice("route", route, ClassRoute)
+        is_layered, exact = has_layered_features(kernel), 40 * rows**2
+        rank = (_LAYERED_RANK if is_layered else _LANDMARK_RANK) if rank is None else check_count("rank", rank)
+        if route == "auto":
+            is_small = not is_layered or rows * math.prod(unscaled(kernel).base.input_shape) <= _MOST_EXACT_PIXELS
+            route = (
+                "exact" if is_small and rows <= _MOST_EXACT_ROWS and exact <= total_bytes(device) / 2 else "features"
+            )
+        if route == "exact":
+            require_memory(exact, device, f"Classifying with {rows} rows", "Use route='features'.")
+        else:
+            kept = rank if is_layered else min(rank, rows)
+            require_memory(4 * rows * kept + 48 * kept**2, device, f"{kept} features of {rows} rows", "Lower the rank.")
+        return cls(route, rank)
+
+
+@saved_as("class features")
+class ClassFeatures(NamedTuple):
+    of_rows: LandmarkFeatures | LayeredFeatures
+    #: If an image's features are added to its mirror image's: the place of each number in that.
+    mirror: Tensor | None = None
+
+    def __call__(self, read: Reader, places: Tensor) -> Tensor:
+        """In float32, which halves the memory and is more precise than the features are."""
+        ranks, size, progress = Ranks.current, self.of_rows.batch_size, Progress()
+        first = self._of_batch(read(places[:1]))
+        features, starts = first.new_zeros(len(places), first.size(1)), range(0, len(places), size)
+        starts = starts if ranks is None else starts[ranks.rank :: ranks.count]
+        with progress.counting(len(starts), True, "batch", "features"):
+            for start in starts:
+                features[start : start + size] = self._of_batch(read(places[start : start + size]))
+                progress.advance(1)
+        return features if ranks is None else ranks.add_up(Task.FEATURES, features, [first], [places.double()])
+
+    def _of_batch(self, rows: Tensor) -> Tensor:
+        features = self.of_rows(rows)
+        return (features if self.mirror is None else features + self.of_rows(rows[:, self.mirror])).float()
+
+
+def fit_features(
+    kernel: Kernel, read: Reader, examples: LabelledRows, order: Tensor, rank: int
+) -> tuple[ClassFeatures, Tensor]:
+    """The map, and the examples' features.
+
+    :param order: The examples' places, at random.
+    """
+    places = torch.arange(len(order))
+    if not has_layered_features(kernel):
+        return (chosen := ClassFeatures(LandmarkFeatures(kernel, read(order[:rank])))), chosen(read, places)
+    chosen, mirror = ClassFeatures(LayeredFeatures(kernel, read, order, rank)), _mirror(unscaled(kernel).base)
+    if mirror is None:
+        return chosen, chosen(read, places)
+    tried = order[:_TRIED]
+    features = chosen(read, tried)
+    both = features + chosen(lambda each: read(each)[:, mirror], tried)
+    if _left_out_loss(both, examples.select(tried)) < _left_out_loss(features, examples.select(tried)):
+        chosen, features = chosen._replace(mirror=mirror), both
+    return chosen, features[tried.argsort()] if len(tried) == len(order) else chosen(read, places)
+
+
+def _mirror(kernel: Any) -> Tensor | None:
+    shape = kernel.input_shape
+    if len(shape) != 3 or kernel.active_dims is not None:
+        return None
+    places = torch.arange(math.prod(shape), device=kernel.device).view(shape)
+    return places.flip(-2 if kernel._description.channel_axis == 2 else -1).flatten()
+
+
+def _left_out_loss(features: Tensor, examples: LabelledRows) -> float:
+    left_out = ClassModel(FunctionSpace(features.double() @ features.double().T), examples).left_out
+    return -float((examples.counts.cpu().numpy() * left_out).sum())

@@ -1,0 +1,245 @@
+"""Features whose inner products approach a kernel as their rank grows, at a fixed cost for each row."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import torch
+from gpytorch.kernels import Kernel
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor
+
+from .._network.axis import windows_of
+from .._network.description import Description
+from .._network.junctions import Concatenate, Sum
+from .._network.norms import Affine, Normalize
+from .._network.operation import Operation
+from .._network.pointwise import Activate, Scale
+from .._network.spatial import Fold, Input, Pool, Tokens
+from .._network.weights import Weights
+from .._numerics.pair import GaussianPair, safe_sqrt
+from .._saved import saved_as
+from .._support.lazy_kernels import evaluate, lazy_matrix, unscaled
+from ._network import NetworkKernel
+
+#: Gives the rows at these places, so that they need not all be in memory.
+Reader: TypeAlias = Callable[[Tensor], Tensor]
+
+# Added to the landmarks' variances, in units of the root of the rounding error.
+_JITTER = 0.1
+# An activation keeps one direction for this many landmarks, unless it is pooled into the output.
+_LANDMARKS_A_DIRECTION = 4
+# Its landmarks are drawn from this many times as many places, in at least this many rows.
+_CANDIDATES, _FEWEST_ROWS = 4, 64
+# A batch's landmarks times positions, so that an activation stays in the cache.
+_BATCH_ENTRIES = 2**19
+
+
+@saved_as("landmark features")
+class LandmarkFeatures:
+    """Nyström's features of any kernel: its values at some of the rows, whitened."""
+
+    batch_size = 2048
+
+    def __init__(self, kernel: Kernel, landmarks: Tensor) -> None:
+        self._kernel, self._landmarks = kernel, landmarks
+        self._root = _inverse_root(self._values(landmarks))
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self._values(rows) @ self._root
+
+    def _values(self, rows: Tensor) -> Tensor:
+        return evaluate(lazy_matrix(self._kernel, rows, self._landmarks)).to_dense()
+
+
+class _Units(NamedTuple):
+    """At each position, ``n x height x width x features``."""
+
+    #: Features of the covariance and, for a tangent kernel, then those of that.
+    parts: tuple[Tensor, ...]
+    #: Matrices that they are still to be multiplied by. That is cheaper after a pooling, and the same.
+    roots: tuple[Tensor, ...] = ()
+
+    @property
+    def settled(self) -> tuple[Tensor, ...]:
+        return tuple(map(torch.matmul, self.parts, self.roots)) if self.roots else self.parts
+
+
+@saved_as("landmarks")
+class _Landmarks(NamedTuple):
+    """Of one activation."""
+
+    parts: tuple[Tensor, ...]
+    roots: tuple[Tensor, ...]
+
+
+@saved_as("layered features")
+class LayeredFeatures:
+    """Of a network with positions, by a Nyström step in each activation, as in Mairal's convolutional kernel networks.
+
+    :param kernel: One for which :func:`has_layered_features` holds. Any scale is left out.
+    :param order: The places of rows for ``read``, at random.
+    """
+
+    def __init__(self, kernel: Kernel, read: Reader, order: Tensor, rank: int) -> None:
+        base = unscaled(kernel).base
+        assert isinstance(base, NetworkKernel)
+        self._kernel, self._landmarks, self._basis = base, dict[int, _Landmarks](), None
+        nodes, generator = base._description.nodes, torch.Generator().manual_seed(0)
+        positions = {i: math.prod(node.grid) for i, node in enumerate(nodes) if isinstance(node.operation, Activate)}
+        self.batch_size = max(1, _BATCH_ENTRIES // int(rank * max(positions.values(), default=1) ** 0.5))
+        for place, size in positions.items():
+            is_pooled = place == max(positions) and all(map(_keeps_width, (node[0] for node in nodes[place + 1 :])))
+            # So each layer takes about the same work.
+            count = rank if is_pooled else max(min(int(2 * rank / size**0.5), rank), _LANDMARKS_A_DIRECTION)
+            rows = order[: max(_FEWEST_ROWS, _CANDIDATES * count // size)]
+            candidates = self._candidates(
+                place, map(read, rows.split(self.batch_size)), _CANDIDATES * count / len(rows), generator
+            )
+            self._landmarks[place] = self._choose(place, candidates, count, is_pooled, generator)
+        if self(read(order[:1])).size(-1) > rank + 1:
+            sample = torch.cat([self(read(each)) for each in order[:rank].split(self.batch_size)])
+            self._basis = sample.T @ _inverse_root(sample @ sample.T)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        features = self._run(rows, len(self._kernel._description.nodes) - 1)[-1].flatten(1)
+        return features if self._basis is None else features @ self._basis
+
+    def _candidates(
+        self, place: int, batches: Iterator[Tensor], each: float, generator: torch.Generator
+    ) -> list[Tensor]:
+        """The inputs of an activation, at about this many random positions of each row."""
+        found, (source,) = [], self._kernel._description.nodes[place].sources
+        for rows in batches:
+            parts = [part.flatten(0, 2) for part in self._run(rows, source)]
+            kept = torch.randperm(len(parts[0]), generator=generator, device="cpu")[: math.ceil(each * len(rows))]
+            found.append([part[kept] for part in parts])
+        return [torch.cat(part) for part in zip(*found, strict=True)]
+
+    def _choose(
+        self, place: int, candidates: list[Tensor], count: int, keeps_all: bool, generator: torch.Generator
+    ) -> _Landmarks:
+        # A blank patch would be a wasted landmark.
+        chances = safe_sqrt(candidates[0].square().sum(-1)).cpu()
+        chosen = torch.multinomial(chances, min(count, len(chances)), generator=generator)
+        landmarks = tuple(part[chosen] for part in candidates)
+        roots = list(map(_inverse_root, self._activate(place, landmarks, landmarks)))
+        if not keeps_all:
+            for number, values in enumerate(self._activate(place, tuple(candidates), landmarks)):
+                features = values @ roots[number]
+                directions = torch.linalg.eigh(features.T @ features).eigenvectors
+                roots[number] = roots[number] @ directions[:, -(count // _LANDMARKS_A_DIRECTION) :]
+        return _Landmarks(landmarks, tuple(roots))
+
+    def _activate(self, place: int, parts: tuple[Tensor, ...], landmarks: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """The kernels after an activation, between these features and its landmarks."""
+        operation = self._kernel._description.nodes[place].operation
+        assert isinstance(operation, Activate)
+        left, right = (safe_sqrt(torch.linalg.vecdot(each[0], each[0])).unsqueeze(-1) for each in (parts, landmarks))
+        versine = (parts[0] @ (landmarks[0] / -right).T).div_(left).add_(1).clamp_(0, 2)
+        pair, activation = GaussianPair(left, right.T, versine), operation.activation
+        tangents = (
+            one @ two.T * activation.derivative_product(pair) for one, two in zip(parts[1:], landmarks[1:], strict=True)
+        )
+        return activation.product(pair), *tangents
+
+    def _run(self, rows: Tensor, last: int) -> tuple[Tensor, ...]:
+        """The features of one node."""
+        kernel, description, results = self._kernel, self._kernel._description, dict[int, _Units]()
+        rows, _, values = kernel._prepare(*kernel._active_columns(rows, None))
+        for place, (operation, sources, *_) in enumerate(description.nodes[: last + 1]):
+            if isinstance(operation, Input):
+                units = operation.finite(rows / values["lengthscale"])
+                units = units / units.size(-1) ** 0.5
+                results[place] = _Units((units,) if kernel._train is None else (units, units[..., :0]))
+            elif isinstance(operation, Pool):
+                parts, roots = results[sources[0]]
+                results[place] = _Units(tuple(map(operation.finite, parts)), roots)
+            elif isinstance(operation, Activate):
+                landmarks = self._landmarks[place]
+                results[place] = _Units(
+                    self._activate(place, results[sources[0]].settled, landmarks.parts), landmarks.roots
+                )
+            elif isinstance(operation, Weights):
+                column = list(description.weights).index(place)
+                stds = (
+                    values[name].flatten().expand(len(description.weights))[column].sqrt() if name in values else 0.0
+                    for name in ("weight_variance", "bias_variance")
+                )
+                results[place] = _Units(_after_weights(operation, results[sources[0]].settled, *stds))
+            else:
+                results[place] = _Units(_after(operation, [results[source].settled for source in sources]))
+            results = {
+                key: each for key, each in results.items() if description.last_readers.get(key, math.inf) > place
+            }
+        return results[last].settled
+
+
+def has_layered_features(kernel: Kernel) -> bool:
+    """They keep no means, so they leave out shifts, gates, and norms that centre what an activation gave."""
+    base = unscaled(kernel).base
+    if not (isinstance(base, NetworkKernel) and base._description.has_positions and base._train != "readout"):
+        return False
+    return all(_has_rule(base._description, place) for place in range(len(base._description.nodes)))
+
+
+def _has_rule(description: Description, place: int) -> bool:
+    operation, sources, *_ = description.nodes[place]
+    if isinstance(operation, Weights) and (operation.has_uniform_weight or operation.has_uniform_bias):
+        return False
+    if isinstance(operation, Normalize) and (
+        len(sources) > 1 or (operation.centres and _has_mean(description, sources[0]))
+    ):
+        return False
+    known = Input, Tokens, Weights, Activate, Pool, Fold, Scale, Affine, Normalize, Sum, Concatenate
+    return type(operation) in known and not operation.shifts
+
+
+def _has_mean(description: Description, place: int) -> bool:
+    operation, sources, *_ = description.nodes[place]
+    if isinstance(operation, Weights | Activate | Input):
+        return not isinstance(operation, Weights)
+    return any(_has_mean(description, source) for source in sources)
+
+
+def _keeps_width(operation: Operation) -> bool:
+    return isinstance(operation, Pool) or all(each.window == 1 for each in operation.maps or ())
+
+
+def _after_weights(
+    operation: Weights, parts: tuple[Tensor, ...], weight: Tensor | float, bias: Tensor | float
+) -> tuple[Tensor, ...]:
+    """:param weight: Its standard deviation, as ``bias`` is."""
+    inputs, *tangent = (windows_of(part, operation.maps).flatten(3) for part in parts)
+    ones = inputs.new_ones(*inputs.shape[:-1], 1)
+    units = torch.cat([weight * inputs, bias * ones], -1) if operation.biased else weight * inputs
+    if not tangent:
+        return (units,)
+    own = [units]
+    if operation.is_standard:
+        own = [operation.fan_in**0.5 * inputs] * operation.trains_weight + [ones] * operation.trains_bias
+    return units, torch.cat([weight * tangent[0], *own], -1)
+
+
+def _after(operation: Operation, sources: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    """An operation that treats the covariance and the tangent kernel alike."""
+    if isinstance(operation, Sum | Concatenate):
+        # The branches are independent, so their covariances add up.
+        shares = operation.shares if isinstance(operation, Concatenate) else (1.0, 1.0)
+        scaled = [[share**0.5 * part for part in parts] for share, parts in zip(shares, sources, strict=True)]
+        return tuple(torch.cat(each, -1) for each in zip(*scaled, strict=True))
+    (parts,) = sources
+    if isinstance(operation, Fold):
+        return tuple(windows_of(part, operation.maps).flatten(3) for part in parts)
+    if isinstance(operation, Normalize):
+        variance = operation._average([parts[0].square().sum(-1, keepdim=True)], 1)
+        return tuple(operation.gain * part * (variance + operation.eps).rsqrt() for part in parts)
+    return tuple(map(operation.finite, parts))
+
+
+def _inverse_root(gram: Tensor) -> Tensor:
+    """A matrix that whitens the values at the landmarks."""
+    variances = gram.diagonal().double()
+    jitter = _JITTER * torch.finfo(gram.dtype).eps ** 0.5 * (variances + 1e-3 * variances.mean()) + 1e-30
+    factor = psd_safe_cholesky(gram.double() + jitter.diag_embed())
+    return torch.linalg.solve_triangular(factor, torch.eye(len(gram)).to(factor), upper=False).T.to(gram.dtype)

@@ -1,0 +1,146 @@
+"""The routes whose time is linear in the rows: the regressor's neighbours, and the classifier's features."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from gpytorch.kernels import MaternKernel
+from sklearn.datasets import load_digits
+from sklearn.metrics import log_loss
+
+from gp_deker import NTKernel
+from gp_deker._solvers.neighbors import NeighborPosterior, NeighborSearch
+from gp_deker.estimators import InfiniteWidthClassifier, _class_features, _regressor
+
+from ..support import dense
+from .support import covered, curve, quick, table
+
+TEST, FRESH = table(1000, seed=1, noise=0.3)
+
+
+def posterior(count, n=40):
+    kernel, x, y, noise = NTKernel(2).requires_grad_(False), torch.randn(n, 3), torch.randn(n), 0.1 + torch.rand(n)
+    search = NeighborSearch(x.numpy(), np.array([1.0, 3.0, 0.5]))
+    return NeighborPosterior(kernel, x, y, noise, search, count, 3), kernel, x, y, noise
+
+
+def test_with_all_rows_as_neighbours_it_is_the_exact_posterior():
+    (local, kernel, x, y, noise), test = posterior(64), torch.randn(7, 3)
+    weights = torch.linalg.solve(dense(kernel, x) + noise.diag(), cross := kernel(x, test).to_dense())
+    covariance = dense(kernel, test) - cross.T @ weights
+    torch.testing.assert_close(tuple(local.predict(test, "covariance")), (y @ weights, covariance))
+    torch.testing.assert_close(local.predict(test, "variance").spread, covariance.diagonal())
+
+
+def test_the_covariance_is_that_of_the_errors_in_draws_from_the_prior():
+    (local, kernel, x, y, noise), test = posterior(4), 0.5 * torch.randn(6, 3)
+    functions = torch.linalg.cholesky(dense(kernel, torch.cat([x, test]))) @ torch.randn(46, 100_000)
+    # The mean is linear in the targets.
+    weights = torch.stack([y.copy_(unit) is y and local.predict(test, None).mean for unit in torch.eye(40)], 1)
+    errors = functions[40:] - weights @ (functions[:40] + noise.sqrt()[:, None] * torch.randn(40, 100_000))
+    covariance = local.predict(test, "covariance").spread
+    assert (weights != 0).sum(1).tolist() == [4] * 6
+    torch.testing.assert_close(covariance, errors.cov(), atol=0.015 * covariance.max().item(), rtol=0)
+    torch.testing.assert_close(covariance.diagonal(), local.predict(test, "variance").spread)
+
+
+@pytest.mark.parametrize(("count", "size"), [(64, 1), (64, 7), (5, 20)])
+def test_a_group_is_never_among_its_own_neighbours(count, size):
+    (local, kernel, x, y, noise), groups = posterior(count), torch.arange(40) // size
+    before = local.left_out(torch.arange(size), groups)
+    y[:size] += 100
+    torch.testing.assert_close(local.left_out(torch.arange(size), groups).error, before.error + 100)
+    if count > 40:
+        noisy = dense(kernel, x) + noise.diag()
+        weights = torch.linalg.solve(noisy[size:, size:], noisy[size:, :size])
+        torch.testing.assert_close(before.error, y[:size] - 100 - y[size:] @ weights)
+        torch.testing.assert_close(before.variance, (noisy[:size, :size] - noisy[:size, size:] @ weights).diagonal())
+
+
+@pytest.mark.parametrize("kernel", [quick().kernel, MaternKernel])
+def test_neighbours_find_the_relevant_columns_and_are_calibrated(kernel):
+    (x, y), (test, fresh) = (table(n, 20, seed, noise=0.3) for seed, n in enumerate([1500, 1000]))
+    regressor = pickle.loads(pickle.dumps(quick(kernel=kernel, route="neighbors").fit(x, y)))
+    assert np.sqrt(np.mean((regressor.predict(test) - curve(test)) ** 2)) < 0.15
+    for level in (0.5, 0.95):
+        assert covered(regressor, test, fresh, level) == pytest.approx(level, abs=0.04)
+    assert regressor.sample_y(test[:5], 3).shape == (5, 3)
+    assert np.ptp(regressor.predict(test[:5], t=0.0)) < 1e-9
+
+
+def test_auto_takes_neighbours_unless_far_rows_help(monkeypatch):
+    monkeypatch.setattr(_regressor, "FEW_ROWS", 1000)
+    monkeypatch.setattr("gp_deker.estimators._routes._QUICK_EXACT_ROWS_ON_A_CPU", 1000)
+    x, noise = table(1500, 8)[0], np.random.default_rng(1).normal(size=1500)
+    rough, smooth = np.cumsum(table(1500, 2, 2)[0][:, 0])[x[:, 0].argsort().argsort()], x.sum(1) + np.abs(x).sum(1)
+    assert quick().fit(x[:, :2], rough + 0.1 * noise).route_ == "neighbors"
+    assert quick().fit(x, smooth + 0.1 * noise).route_ == "exact"
+
+
+def test_a_long_table_keeps_its_steps_only_if_they_pay(monkeypatch):
+    monkeypatch.setattr(_regressor, "FEW_ROWS", 500)
+    x, noise = np.exp(3 * table(600)[0]), 0.1 * np.random.default_rng(1).normal(size=600)
+    skewed = quick(target_transform=None).fit(x, curve(np.log(x) / 3) + noise)
+    plain = quick(target_transform=None).fit(np.log(x), np.log(x).sum(1) + noise)
+    assert plain.standardize(x).shape[1] == 3 < skewed.standardize(x).shape[1]
+
+
+@pytest.mark.parametrize("thresholds", [[0.8], [0.0, 1.2]])
+def test_features_of_a_table_classify_as_the_exact_kernel_does(thresholds):
+    (x, y), weights = table(500, noise=0.3), 1 + np.arange(500) % 2
+    exact, features = (
+        InfiniteWidthClassifier(route=route, rank=100).fit(x, np.digitize(y, thresholds), weights, np.arange(500) // 3)
+        for route in ("exact", "features")
+    )
+    features = pickle.loads(pickle.dumps(features))
+    assert features.route_ == "features"
+    assert np.abs(features.predict_proba(TEST) - exact.predict_proba(TEST)).mean() < 0.02
+    assert np.abs(features.left_out_proba_ - exact.left_out_proba_).mean() < 0.02
+
+
+def test_features_of_images_are_calibrated_and_digits_are_not_mirrored():
+    images, labels = load_digits().images.astype(np.uint8), load_digits().target
+    order = np.random.default_rng(0).permutation(len(labels))
+    train, test = order[:400], order[400:1000]
+    classifier = InfiniteWidthClassifier(route="features", rank=512).fit(images[train], labels[train])
+    probabilities = pickle.loads(pickle.dumps(classifier)).predict_proba(images[test])
+    assert log_loss(labels[test], probabilities) < 0.15
+    assert probabilities.max(1).mean() == pytest.approx(np.mean(probabilities.argmax(1) == labels[test]), abs=0.03)
+    assert classifier.score(images[test, :, ::-1], labels[test]) < 0.7
+
+
+def test_mirror_images_are_used_where_they_help(monkeypatch):
+    monkeypatch.setattr(_class_features, "_TRIED", 150)
+    images, labels = load_digits().images[:200].copy(), load_digits().target[:200]
+    is_flipped = np.random.default_rng(0).random(200) < 0.5
+    images[is_flipped] = images[is_flipped, :, ::-1]
+    classifier = InfiniteWidthClassifier(route="features", rank=256).fit(images, labels)
+    np.testing.assert_allclose(
+        classifier.predict_proba(images[:, :, ::-1]), classifier.predict_proba(images), atol=0.01
+    )
+    assert classifier.score(images, labels) > 0.9
+
+
+def test_bytes_are_never_all_turned_into_floats(monkeypatch):
+    monkeypatch.setattr("gp_deker.estimators._class_inputs._SAMPLE_SIZE", 50)
+    images = np.random.default_rng(0).integers(256, size=(600, 24, 24, 3), dtype=np.uint8)
+    classifier = InfiniteWidthClassifier(route="features", rank=16)
+    monkeypatch.setattr("gp_deker.kernels._explicit_features._BATCH_ENTRIES", 4096)
+    classifier.fit(images[:20], np.arange(20) % 2)
+    tracemalloc.start()
+    classifier.fit(images, np.arange(600) % 2).predict(images)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * images.nbytes
+
+
+def test_the_classifiers_route_goes_by_size(monkeypatch):
+    monkeypatch.setattr(_class_features, "_MOST_EXACT_ROWS", 30)
+    routes = [InfiniteWidthClassifier().fit(TEST[:n], FRESH[:n] > 0.8).route_ for n in (30, 31)]
+    assert routes == ["exact", "features"]
+    with pytest.raises(ValueError, match=r"route='sparse'.*'features'"):
+        InfiniteWidthClassifier(route="sparse").fit(TEST[:30], FRESH[:30] > 0.8)
+    with pytest.raises(MemoryError, match="Lower the rank"):
+        InfiniteWidthClassifier(route="features", rank=10**6).fit(load_digits().images[:30], np.arange(30) % 2)
