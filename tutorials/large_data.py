@@ -2,7 +2,7 @@
 Large data
 ==========
 
-One model without its kernel matrix, and the regressor's three routes, on data of any size.
+One model without its kernel matrix, and the regressor's four routes, on data of any size.
 
 Run it with python, or with ``torchrun --nproc-per-node=2`` to share the matrix-free products between two processes.
 """
@@ -66,7 +66,7 @@ print(f"test RMSE at t = 10: {early_error:.3f}, with a Lanczos error of about {f
 # %%
 # The regressor fits hyperparameters on a subset, and then predicts from all rows by the route it is given.
 ax = pyplot.subplots(figsize=(4, 4), layout="constrained")[1]
-for route in ("exact", "matrix_free", "sparse"):
+for route in ("exact", "matrix_free", "sparse", "neighbors"):
     regressor = InfiniteWidthRegressor(
         NNGPKernel(depth=1, ard_num_dims=4), route=route, subset_size=n // 3, num_inducing=n // 5
     )

@@ -15,17 +15,20 @@ from .._support.lazy_kernels import unscaled
 from .._support.memory import require_memory, total_bytes
 from .._support.reporting import Progress
 from ..kernels._explicit_features import LandmarkFeatures, LayeredFeatures, Reader, has_layered_features
+from ._class_inputs import Inputs
 from ._class_model import ClassModel, LabelledRows
+from ._table import Places, least_distinct_rows
 
 ClassRoute = Literal["auto", "exact", "features"]
 
 # Up to this many rows, or this many numbers in images, the exact route takes minutes and not hours.
 _MOST_EXACT_ROWS, _MOST_EXACT_PIXELS = 8000, 2**23
-#: From this many on, the features of the better default network take less time than the quicker one's exact kernel.
-FEW_PIXELS = 2**20
+# From this many on, the features of the better default network take less time than the quicker one's exact kernel.
+_FEW_PIXELS = 2**20
+_EXACT_BYTES = 40
 _LAYERED_RANK, _LANDMARK_RANK = 4096, 1024
-# This many images decide whether mirror images help.
-_TRIED = 2000
+# This many images decide whether mirror images help: they must take this share off the left-out loss.
+_TRIED, _LEAST_GAIN = 2000, 0.01
 
 
 class ClassPlan(NamedTuple):
@@ -36,7 +39,7 @@ class ClassPlan(NamedTuple):
     def of(cls, route: ClassRoute, rank: int | None, kernel: Kernel, rows: int, device: torch.device) -> "ClassPlan":
         """Resolve ``"auto"``, and refuse what cannot fit in memory."""
         check_choice("route", route, ClassRoute)
-        is_layered, exact = has_layered_features(kernel), 40 * rows**2
+        is_layered, exact = has_layered_features(kernel), _EXACT_BYTES * rows**2
         rank = (_LAYERED_RANK if is_layered else _LANDMARK_RANK) if rank is None else check_count("rank", rank)
         if route == "auto":
             is_small = not is_layered or rows * math.prod(unscaled(kernel).base.input_shape) <= _MOST_EXACT_PIXELS
@@ -44,11 +47,24 @@ class ClassPlan(NamedTuple):
                 "exact" if is_small and rows <= _MOST_EXACT_ROWS and exact <= total_bytes(device) / 2 else "features"
             )
         if route == "exact":
-            require_memory(exact, device, f"Classifying with {rows} rows", "Use route='features'.")
+            _require_exact_memory(rows, device)
         else:
             kept = rank if is_layered else min(rank, rows)
             require_memory(4 * rows * kept + 48 * kept**2, device, f"{kept} features of {rows} rows", "Lower the rank.")
         return cls(route, rank)
+
+
+def route_for(route: ClassRoute, kernel: Any, inputs: Inputs, device: torch.device) -> ClassRoute:
+    """What is known before the inputs are read: the default kernel for images depends on it."""
+    if isinstance(inputs, list) and route == "exact":
+        # A refusal need not wait for the encoding.
+        _require_exact_memory(least_distinct_rows(inputs), device)
+    has_many_images = kernel is None and not isinstance(inputs, list) and inputs.size > _FEW_PIXELS
+    return "features" if route == "auto" and has_many_images else route
+
+
+def _require_exact_memory(rows: int, device: torch.device) -> None:
+    require_memory(_EXACT_BYTES * rows**2, device, f"Classifying with {rows} rows", "Use route='features'.")
 
 
 @saved_as("class features")
@@ -75,13 +91,13 @@ class ClassFeatures(NamedTuple):
 
 
 def fit_features(
-    kernel: Kernel, read: Reader, examples: LabelledRows, order: Tensor, rank: int
+    kernel: Kernel, read: Reader, examples: LabelledRows, shuffled: Places, rank: int
 ) -> tuple[ClassFeatures, Tensor]:
     """The map, and the examples' features.
 
-    :param order: The examples' places, at random.
+    :param shuffled: The examples' places, at random.
     """
-    places = torch.arange(len(order))
+    order, places = torch.from_numpy(shuffled), torch.arange(len(shuffled), device="cpu")
     if not has_layered_features(kernel):
         return (chosen := ClassFeatures(LandmarkFeatures(kernel, read(order[:rank])))), chosen(read, places)
     chosen, mirror = ClassFeatures(LayeredFeatures(kernel, read, order, rank)), _mirror(unscaled(kernel).base)
@@ -90,7 +106,9 @@ def fit_features(
     tried = order[:_TRIED]
     features = chosen(read, tried)
     both = features + chosen(lambda each: read(each)[:, mirror], tried)
-    if _left_out_loss(both, examples.select(tried)) < _left_out_loss(features, examples.select(tried)):
+    with_mirror, without = (_left_out_loss(each, examples.select(tried)) for each in (both, features))
+    # They double the time, and more images leave them less to add.
+    if with_mirror < (1 - _LEAST_GAIN * (len(order) / len(tried)) ** 0.5) * without:
         chosen, features = chosen._replace(mirror=mirror), both
     return chosen, features[tried.argsort()] if len(tried) == len(order) else chosen(read, places)
 

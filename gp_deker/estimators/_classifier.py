@@ -20,9 +20,10 @@ from .._support.checks import check_choice, check_count
 from .._support.lazy_kernels import diagonal, evaluate, lazy_matrix
 from .._support.precision import full_precision
 from .._support.reporting import NO_BARS
+from ..kernels._explicit_features import Reader
 from ._architectures import ARCHITECTURES, default_architecture, kernel_named
 from ._base import check_device, forget_fit, keeping_earlier_fit, named_relevances
-from ._class_features import FEW_PIXELS, ClassPlan, ClassRoute, fit_features
+from ._class_features import ClassPlan, ClassRoute, fit_features, route_for
 from ._class_inputs import Inputs, Preparation, as_array, is_convolutional, read_inputs, select, takes_columns
 from ._class_model import ClassModel, LabelledRows
 from ._encoding import TableEncoding
@@ -32,7 +33,7 @@ from ._kernels import DEFAULT_KERNELS, KernelLike, build_kernels, detail_for, re
 from ._labels import read_classes, read_labels
 from ._memory import Memory, digests_of
 from ._routes import check_subset, set_matrix_free
-from ._rows import Measurements
+from ._rows import DistinctRows, Measurements
 from ._table import Array, Places, read_groups, read_weights
 
 # Each chunk of test rows computes the training rows' own terms again.
@@ -150,36 +151,30 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         """Returns the left-out log probabilities."""
         if not isinstance(self.fit_kernel, bool | np.bool_) and self.fit_kernel != "auto":
             raise ValueError(f"Unknown fit_kernel={self.fit_kernel!r}. Choose from True, False or 'auto'.")
-        subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
-        device, random, count = check_device(self.device), check_random_state(self.random_state), len(labels)
-        has_many_images = self.kernel is None and not isinstance(inputs, list) and inputs.size > FEW_PIXELS
-        route = "features" if self.route == "auto" and has_many_images else self.route
+        for name in ("subset_size", "max_iter"):
+            check_count(name, getattr(self, name))
+        device, random = check_device(self.device), check_random_state(self.random_state)
+        route = route_for(self.route, self.kernel, inputs, device)
         kernel, self._preparation = self._choose_kernel(inputs, labels, route)
-        self.route_, rank = ClassPlan.of(route, self.rank, kernel, count, device)
         is_fitted = not is_convolutional(kernel) if self.fit_kernel == "auto" else self.fit_kernel
-        dtype = kernel.dtype if is_convolutional(kernel) and not is_fitted else torch.float64
-        self.kernel_, self.n_iter_, noise = kernel.to(device, dtype), 0, [1.0, 0.0]
-        encoding = self._preparation if isinstance(self._preparation, TableEncoding) else None
-        digests = digests_of(cells := self._read(inputs))
-        # Images are only told apart, which their digests do in less room.
-        x = self._features(cells) if encoding else np.unique(digests, return_inverse=True)[1][:, None].astype(float)
-        even = encoding.even_features if encoding else None
+        self.kernel_ = kernel.to(device, kernel.dtype if is_convolutional(kernel) and not is_fitted else torch.float64)
 
-        measured = Measurements.of(x, labels.astype(float), weights, np.zeros(count), groups, even)
+        digests = digests_of(cells := self._read(inputs))
+        if encoding := self._encoding:
+            x, even = self._features(cells), encoding.even_features
+        else:
+            # Images are only told apart, which their digests do in less room.
+            x, even = np.unique(digests, return_inverse=True)[1][:, None].astype(float), None
+        measured = Measurements.of(x, labels.astype(float), weights, np.zeros(len(labels)), groups, even)
         of_table, one_hot = measured.rows[measured.of_table], np.eye(len(self.classes_))[measured.y.astype(int)]
         first, frequencies = np.unique(of_table, return_index=True)[1], np.average(one_hot, 0, measured.weights)
         rows = measured.merged((one_hot - frequencies) / np.sqrt(np.mean(frequencies * (1 - frequencies))))
-        if is_fitted:
-            subset = np.sort(draw_subset(rows.groups, subset_size, random))
-            check_subset([kernel], len(subset), device)
-            sample = rows.select(subset)._replace(x=self._features(cells[first[subset]]))
-            parts = encoding.part_of_each_feature if encoding else np.arange(sample.x.shape[1])
-            model = KernelFit(kernel, Settings(max_iter, self.progress, device, parts, _LEAST_NOISE))
-            model.fit(sample, np.arange(len(subset)))
-            self.n_iter_, noise = model.iterations, model.noise
+        self.route_, rank = ClassPlan.of(route, self.rank, kernel, len(first), device)
+
+        self.n_iter_, read = 0, partial(self._batch, cells, first)
+        noise = self._fit_kernel(rows, read, random) if is_fitted else [1.0, 0.0]
         if encoding:
             self.relevances_ = named_relevances(self, encoding, relevances(kernel, x.shape[1]))
-
         set_matrix_free(kernel.eval(), False)
         labelled = measured.merged(one_hot).y, sum(noise) / rows.noises(*noise), rows.groups, frequencies
         examples = LabelledRows(*(torch.tensor(each, device=device) for each in labelled))
@@ -188,21 +183,36 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
                 self._cells, self._keeps_features = cells[first], False
                 self._model = ClassModel(FunctionSpace(self._matrix(self._rows)), examples)
             else:
-                order, read = torch.tensor(random.permutation(len(first))), partial(self._batch, cells, first)
-                self._map, features = fit_features(kernel, read, examples, order, rank)
+                self._map, features = fit_features(kernel, read, examples, random.permutation(len(first)), rank)
                 self._model = ClassModel(WeightSpace(features), examples)
-        left_out = self._model.left_out
-        self._memory = (
-            Memory.of(measured, [digests[each] for each in first], np.exp(left_out)) if groups is None else None
-        )
+        distinct, left_out = [digests[each] for each in first], self._model.left_out
+        self._memory = Memory.of(measured, distinct, np.exp(left_out)) if groups is None else None
         return left_out[of_table]
+
+    def _fit_kernel(self, rows: DistinctRows, read: Reader, random: np.random.RandomState) -> list[float]:
+        """Returns the own and the shared noise."""
+        subset, device = (
+            np.sort(draw_subset(rows.groups, self.subset_size, random)),
+            self.kernel_.raw_outputscale.device,
+        )
+        check_subset([self.kernel_], len(subset), device)
+        sample = rows.select(subset)._replace(x=read(torch.from_numpy(subset)).cpu().numpy())
+        parts = self._encoding.part_of_each_feature if self._encoding else np.arange(sample.x.shape[1])
+        model = KernelFit(self.kernel_, Settings(self.max_iter, self.progress, device, parts, _LEAST_NOISE))
+        model.fit(sample, np.arange(len(subset)))
+        self.n_iter_ = model.iterations
+        return model.noise
+
+    @property
+    def _encoding(self) -> TableEncoding | None:
+        return self._preparation if isinstance(self._preparation, TableEncoding) else None
 
     @torch.no_grad()
     def _predict(self, inputs: Inputs) -> Array:
         cells, parts = self._read(inputs), []
         read = partial(self._batch, cells, np.arange(len(cells)))
         with BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress), full_precision(self.kernel_.raw_outputscale.device):
-            for places in torch.arange(len(cells)).split(_ROWS_IN_A_CHUNK):
+            for places in torch.arange(len(cells), device="cpu").split(_ROWS_IN_A_CHUNK):
                 if self.route_ == "exact":
                     cross = self._matrix(rows := read(places))
                     prior_variance = diagonal(lazy_matrix(self.kernel_, rows, rows))

@@ -30,6 +30,7 @@ from ._kernels import KernelLike, build_kernels, detail_for
 from ._outcomes import Outcomes, Residuals, shared_value
 from ._routes import (
     FEW_ROWS,
+    NEIGHBORS,
     Route,
     RoutePlan,
     check_large_table,
@@ -345,7 +346,9 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
             if self.route_ == "sparse":
                 raise ValueError("The sparse route has no training time. Fit with route='exact' or 'matrix_free'.")
         if spread == "covariance":
-            needed = 8 * len(x) * ((2 * len(self.weights_) + 4) * len(x) + 4 * len(self._ensemble.members[0].centers))
+            centers = len(self._ensemble.members[0].centers)
+            centers = min(centers, NEIGHBORS * len(x)) if self.route_ == "neighbors" else centers
+            needed = 8 * len(x) * ((2 * len(self.weights_) + 4) * len(x) + 4 * centers)
             require_memory(needed, torch.device("cpu"), f"The covariance of {len(x)} rows", "Use return_std=True.")
         with BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress):
             mean, signal, noise = self._ensemble.predict(x, spread, t)

@@ -9,9 +9,10 @@ from gpytorch.kernels import Kernel
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from .._network.axis import windows_of
+from .._network.axis import Maps, windows_of
 from .._network.description import Description
 from .._network.junctions import Concatenate, Sum
+from .._network.layer import Hyperparameters
 from .._network.norms import Affine, Normalize
 from .._network.operation import Operation
 from .._network.pointwise import Activate, Scale
@@ -81,20 +82,22 @@ class LayeredFeatures:
     :param order: The places of rows for ``read``, at random.
     """
 
+    batch_size = 128
+
     def __init__(self, kernel: Kernel, read: Reader, order: Tensor, rank: int) -> None:
         base = unscaled(kernel).base
         assert isinstance(base, NetworkKernel)
         self._kernel, self._landmarks, self._basis = base, dict[int, _Landmarks](), None
         nodes, generator = base._description.nodes, torch.Generator().manual_seed(0)
         positions = {i: math.prod(node.grid) for i, node in enumerate(nodes) if isinstance(node.operation, Activate)}
-        self.batch_size = max(1, _BATCH_ENTRIES // int(rank * max(positions.values(), default=1) ** 0.5))
+        self._small_batch = max(1, _BATCH_ENTRIES // int(rank * max(positions.values(), default=1) ** 0.5))
         for place, size in positions.items():
             is_pooled = place == max(positions) and all(map(_keeps_width, (node[0] for node in nodes[place + 1 :])))
             # So each layer takes about the same work.
             count = rank if is_pooled else max(min(int(2 * rank / size**0.5), rank), _LANDMARKS_A_DIRECTION)
             rows = order[: max(_FEWEST_ROWS, _CANDIDATES * count // size)]
             candidates = self._candidates(
-                place, map(read, rows.split(self.batch_size)), _CANDIDATES * count / len(rows), generator
+                place, map(read, rows.split(self._small_batch)), _CANDIDATES * count / len(rows), generator
             )
             self._landmarks[place] = self._choose(place, candidates, count, is_pooled, generator)
         if self(read(order[:1])).size(-1) > rank + 1:
@@ -102,7 +105,19 @@ class LayeredFeatures:
             self._basis = sample.T @ _inverse_root(sample @ sample.T)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        features = self._run(rows, len(self._kernel._description.nodes) - 1)[-1].flatten(1)
+        nodes = self._kernel._description.nodes
+        # Positions take small batches. What follows them is quicker for all rows at once.
+        end = 1 + max(
+            place for place, node in enumerate(nodes) if any(nodes[each].grid != (1, 1) for each in node.sources)
+        )
+        batches = [self._run({}, each, range(end)) for each in rows.split(self._small_batch)]
+        results = {
+            place: units._replace(
+                parts=tuple(map(torch.cat, zip(*(each[place].parts for each in batches), strict=True)))
+            )
+            for place, units in batches[0].items()
+        }
+        features = self._run(results, rows, range(end, len(nodes)))[len(nodes) - 1].settled[-1].flatten(1)
         return features if self._basis is None else features @ self._basis
 
     def _candidates(
@@ -111,7 +126,7 @@ class LayeredFeatures:
         """The inputs of an activation, at about this many random positions of each row."""
         found, (source,) = [], self._kernel._description.nodes[place].sources
         for rows in batches:
-            parts = [part.flatten(0, 2) for part in self._run(rows, source)]
+            parts = [part.flatten(0, 2) for part in self._run({}, rows, range(source + 1))[source].settled]
             kept = torch.randperm(len(parts[0]), generator=generator, device="cpu")[: math.ceil(each * len(rows))]
             found.append([part[kept] for part in parts])
         return [torch.cat(part) for part in zip(*found, strict=True)]
@@ -143,36 +158,33 @@ class LayeredFeatures:
         )
         return activation.product(pair), *tangents
 
-    def _run(self, rows: Tensor, last: int) -> tuple[Tensor, ...]:
-        """The features of one node."""
-        kernel, description, results = self._kernel, self._kernel._description, dict[int, _Units]()
-        rows, _, values = kernel._prepare(*kernel._active_columns(rows, None))
-        for place, (operation, sources, *_) in enumerate(description.nodes[: last + 1]):
-            if isinstance(operation, Input):
-                units = operation.finite(rows / values["lengthscale"])
-                units = units / units.size(-1) ** 0.5
-                results[place] = _Units((units,) if kernel._train is None else (units, units[..., :0]))
-            elif isinstance(operation, Pool):
-                parts, roots = results[sources[0]]
-                results[place] = _Units(tuple(map(operation.finite, parts)), roots)
-            elif isinstance(operation, Activate):
-                landmarks = self._landmarks[place]
-                results[place] = _Units(
-                    self._activate(place, results[sources[0]].settled, landmarks.parts), landmarks.roots
-                )
-            elif isinstance(operation, Weights):
-                column = list(description.weights).index(place)
-                stds = (
-                    values[name].flatten().expand(len(description.weights))[column].sqrt() if name in values else 0.0
-                    for name in ("weight_variance", "bias_variance")
-                )
-                results[place] = _Units(_after_weights(operation, results[sources[0]].settled, *stds))
-            else:
-                results[place] = _Units(_after(operation, [results[source].settled for source in sources]))
-            results = {
-                key: each for key, each in results.items() if description.last_readers.get(key, math.inf) > place
-            }
-        return results[last].settled
+    def _run(self, results: dict[int, _Units], rows: Tensor, places: range) -> dict[int, _Units]:
+        """The features of the nodes that are still to be read after these."""
+        description = self._kernel._description
+        rows, _, values = self._kernel._prepare(*self._kernel._active_columns(rows, None))
+        for place in places:
+            sources = [results[each] for each in description.nodes[place].sources]
+            results = {key: each for key, each in results.items() if description.last_readers[key] > place}
+            results[place] = self._node(place, sources, rows, values)
+        return results
+
+    def _node(self, place: int, sources: list[_Units], rows: Tensor, values: dict[str, Tensor]) -> _Units:
+        """:param values: The kernel's hyperparameters."""
+        description = self._kernel._description
+        operation = description.nodes[place].operation
+        if isinstance(operation, Input):
+            units = operation.finite(rows / values["lengthscale"])
+            units = units / units.size(-1) ** 0.5
+            return _Units((units,) if self._kernel._train is None else (units, units[..., :0]))
+        if isinstance(operation, Pool):
+            return sources[0]._replace(parts=tuple(_pooled(each, operation.maps) for each in sources[0].parts))
+        if isinstance(operation, Activate):
+            landmarks = self._landmarks[place]
+            return _Units(self._activate(place, sources[0].settled, landmarks.parts), landmarks.roots)
+        if isinstance(operation, Weights):
+            own = Hyperparameters.of(values).columns(list(description.weights).index(place), 1)
+            return _Units(_after_weights(operation, sources[0].settled, own.stds))
+        return _Units(_after(operation, [each.settled for each in sources]))
 
 
 def has_layered_features(kernel: Kernel) -> bool:
@@ -206,13 +218,17 @@ def _keeps_width(operation: Operation) -> bool:
     return isinstance(operation, Pool) or all(each.window == 1 for each in operation.maps or ())
 
 
-def _after_weights(
-    operation: Weights, parts: tuple[Tensor, ...], weight: Tensor | float, bias: Tensor | float
-) -> tuple[Tensor, ...]:
-    """:param weight: Its standard deviation, as ``bias`` is."""
+def _pooled(units: Tensor, maps: Maps) -> Tensor:
+    """By a matrix for each axis, which is quicker than gathering the windows of many features."""
+    down, across = (each.gather(torch.eye(each.size).to(units), 0).sum(1) for each in maps)
+    return across @ (down @ units.flatten(2)).unflatten(2, units.shape[2:])
+
+
+def _after_weights(operation: Weights, parts: tuple[Tensor, ...], stds: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    weight = stds["weight_variance"]
     inputs, *tangent = (windows_of(part, operation.maps).flatten(3) for part in parts)
     ones = inputs.new_ones(*inputs.shape[:-1], 1)
-    units = torch.cat([weight * inputs, bias * ones], -1) if operation.biased else weight * inputs
+    units = torch.cat([weight * inputs, stds["bias_variance"] * ones], -1) if operation.biased else weight * inputs
     if not tangent:
         return (units,)
     own = [units]

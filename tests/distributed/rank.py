@@ -82,7 +82,7 @@ def ranks_share_a_classifiers_images():
         ):
             return torch.tensor(classifier.predict_proba(images)), sum(seen)
 
-    with mock.patch.object(_explicit_features, "_BATCH_ENTRIES", 256):
+    with mock.patch.object(_explicit_features.LayeredFeatures, "batch_size", 4):
         expected, alone = probabilities()
         with shared_tiles():
             actual, both = probabilities()

@@ -125,12 +125,12 @@ def test_mirror_images_are_used_where_they_help(monkeypatch):
 
 def test_bytes_are_never_all_turned_into_floats(monkeypatch):
     monkeypatch.setattr("gp_deker.estimators._class_inputs._SAMPLE_SIZE", 50)
-    images = np.random.default_rng(0).integers(256, size=(600, 24, 24, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(1500, 24, 24, 3), dtype=np.uint8)
     classifier = InfiniteWidthClassifier(route="features", rank=16)
-    monkeypatch.setattr("gp_deker.kernels._explicit_features._BATCH_ENTRIES", 4096)
+    monkeypatch.setattr("gp_deker.kernels._explicit_features.LayeredFeatures.batch_size", 10)
     classifier.fit(images[:20], np.arange(20) % 2)
     tracemalloc.start()
-    classifier.fit(images, np.arange(600) % 2).predict(images)
+    classifier.fit(images, np.arange(1500) % 2).predict(images)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 * images.nbytes
@@ -140,6 +140,7 @@ def test_the_classifiers_route_goes_by_size(monkeypatch):
     monkeypatch.setattr(_class_features, "_MOST_EXACT_ROWS", 30)
     routes = [InfiniteWidthClassifier().fit(TEST[:n], FRESH[:n] > 0.8).route_ for n in (30, 31)]
     assert routes == ["exact", "features"]
+    assert InfiniteWidthClassifier().fit(np.tile(TEST[:30], (2, 1)), np.tile(FRESH[:30] > 0.8, 2)).route_ == "exact"
     with pytest.raises(ValueError, match=r"route='sparse'.*'features'"):
         InfiniteWidthClassifier(route="sparse").fit(TEST[:30], FRESH[:30] > 0.8)
     with pytest.raises(MemoryError, match="Lower the rank"):
