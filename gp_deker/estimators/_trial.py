@@ -17,8 +17,8 @@ from ._rows import Measurements
 from ._standardizer import Standardizer
 from ._table import Places
 
-# The rows that are left out, and the shares of their errors that steps and that four times the neighbours must save.
-_TRIED, _GAIN_OF_STEPS, _GAIN_OF_NEIGHBORS = 1000, 0.05, 0.02
+# What costs more must take this share off the left-out errors of this many rows.
+_LEAST_GAIN, _TRIED = 0.02, 1000
 
 
 class Prepared(NamedTuple):
@@ -43,25 +43,27 @@ class Prepared(NamedTuple):
 
 
 class Trial:
-    """The first kernel, fitted to neighbourhoods."""
+    """Every other kernel, fitted to neighbourhoods. Of the default ones, those are a smooth and a rough one."""
 
     def __init__(self, prepared: Prepared) -> None:
         self.prepared, y = prepared, SoftValue.of(prepared.measured.y).softened(prepared.measured.y)
         self._rows = prepared.measured._replace(known=0 * y).merged(Standardizer.of(y)(y))
-        self._model = KernelFit(deepcopy(prepared.kernels[0]), prepared.settings)
-        # The second fit has the neighbours that the first one's relevances give.
-        for _ in range(2):
-            self._model.fit(self._rows, prepared.subset, is_local=True)
-        self._error = self._error_with(NEIGHBORS)
+        models = [KernelFit(deepcopy(kernel), prepared.settings) for kernel in prepared.kernels[::2]]
+        # After its first fit, the first kernel's relevances give the neighbours.
+        for model in [models[0], *models]:
+            model.fit(self._rows, prepared.subset, models[0], is_local=True)
+        errors = [self._error_of(model, NEIGHBORS) for model in models]
+        self._error, self._best = min(errors), models[errors.index(min(errors))]
 
     def beats(self, cheaper: "Trial") -> bool:
-        return self._error < (1 - _GAIN_OF_STEPS) * cheaper._error
+        return self._error < (1 - _LEAST_GAIN) * cheaper._error
 
     def needs_far_rows(self) -> bool:
         """A smooth target gains from all rows. For a rough one the nearest say nearly everything."""
-        return self._error_with(4 * NEIGHBORS) < (1 - _GAIN_OF_NEIGHBORS) * self._error
+        return self._error_of(self._best, 4 * NEIGHBORS) < (1 - _LEAST_GAIN) * self._error
 
-    def _error_with(self, neighbors: int) -> float:
-        x = torch.tensor(self._rows.x, device=self.prepared.settings.device)
-        member = Member(self._model, self._rows, x, RoutePlan("neighbors", neighbors, _TRIED))
-        return float(member.left_out.error.abs().mean())
+    def _error_of(self, model: KernelFit, neighbors: int) -> float:
+        x = torch.from_numpy(self._rows.x).to(self.prepared.settings.device)
+        return float(
+            Member(model, self._rows, x, RoutePlan("neighbors", neighbors, _TRIED)).left_out.error.abs().mean()
+        )
