@@ -117,7 +117,7 @@ class LinearizedLaplace(Saved):
             variances = logit_variances(
                 curvature, curvature.project(jacobian), logits.new_tensor([self.prior_precision_])
             )
-            results.append(log_probabilities(logits, variances[0]).exp())
+            results.append(log_probabilities(logits / self._posterior.temperature, variances[0]).exp())
         return self._joined(results)
 
     def sample(self, x: Any, count: int = 1, *, generator: torch.Generator | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from .data import Batches
 from .examples import Examples
 from .likelihoods import Classification, Likelihood, Regression, curvature_root
 from .network import TrainedNetwork
-from .tuning import tune_classification, tune_regression
+from .tuning import tune_classification, tune_regression, tune_temperature
 
 LikelihoodName = Literal["regression", "classification"]
 
@@ -37,6 +37,8 @@ class WeightPosterior(NamedTuple):
     prior_precision: float
     #: A variance for each output. For logits it is zero.
     noise: Tensor
+    #: What the logits are divided by for probabilities.
+    temperature: float = 1.0
 
 
 def fit_posterior(
@@ -59,7 +61,11 @@ def fit_posterior(
 
         curvature = find_curvature(choice, weighted_logits, network.sizes)
         precision = settings.prior_precision or tune_classification(curvature, training, held_out)
-        return WeightPosterior(network, curvature, choice.route, precision, curvature.values.new_zeros(outputs))
+        temperature = 1.0
+        if held_out is not None and settings.prior_precision is None:
+            temperature = tune_temperature(curvature, held_out, precision)
+        noise = curvature.values.new_zeros(outputs)
+        return WeightPosterior(network, curvature, choice.route, precision, noise, temperature)
 
     noise = _first_noise(settings.noise, training, like)
 

@@ -16,6 +16,8 @@ _DECADES_BELOW, _DECADES_ABOVE, _IN_A_DECADE = 14, 5, 12
 _NEGLIGIBLE = 1e-3
 # Without held-out rows, up to this many training rows stand in for them.
 _STAND_INS = 2000
+# The nats that a temperature must gain: more than it would by chance.
+_TEMPERATURE_COST = 3.0
 # For targets that the network gives exactly.
 _LEAST_NOISE_FACTOR = 1e-6
 
@@ -86,6 +88,17 @@ def tune_classification(curvature: Curvature, training: Examples, held_out: Exam
         losses -= predictions.take_along_dim(labels.view(1, -1, 1), -1).sum((1, 2))
         count += len(labels)
     return float(precisions[_best_near(by_evidence, losses / count)])
+
+
+def tune_temperature(curvature: Curvature, held_out: Examples, precision: float) -> float:
+    """Many rows fix the few weights of a last layer, and no prior can then undo the body's overconfidence."""
+    temperatures = 2 ** torch.linspace(0, 5, 101).to(curvature.values)
+    losses = _TEMPERATURE_COST * (temperatures > 1).to(temperatures)
+    for block in held_out.blocks("temperature"):
+        variances = logit_variances(curvature, curvature.project(block.jacobian), temperatures.new_tensor([precision]))
+        predictions = log_probabilities(block.outputs / temperatures.view(-1, 1, 1), variances)
+        losses -= predictions.take_along_dim(block.y.view(1, -1, 1), -1).sum((1, 2))
+    return float(temperatures[losses.argmin()])
 
 
 class _Scored(NamedTuple):

@@ -30,6 +30,17 @@ def test_an_overconfident_classifier_is_mended(has_held_out):
     assert ours < 0.5 * own
 
 
+def test_held_out_rows_mend_what_a_last_layer_cannot():
+    net, training = trained(*classes(300), steps=200, width=16, decay=0.01), classes(3000)
+    calibrated = losses(net, training, None)[0]
+    with torch.no_grad():
+        for each in net[-1].parameters():
+            each *= 3
+    net[:-1].requires_grad_(False)
+    own, ours, _ = losses(net, training, classes(500))
+    assert ours < calibrated + 0.03 < own - 0.2
+
+
 @pytest.mark.parametrize("has_held_out", [False, True])
 @pytest.mark.parametrize("width", [16, 256])
 def test_a_calibrated_classifier_is_no_worse_and_still_doubts_far_away(width, has_held_out):
