@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument(
         "--cifar", help="an .npz file with x_train, y_train, x_test and y_test; without it, digits alone"
     )
-    parser.add_argument("--sizes", type=int, nargs="+", default=[320, 1280, 2560])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[1280, 2560])
     parser.add_argument("--results", default="results/classification.jsonl", help="finished jobs are not run again")
     parser.add_argument("--plot", default="reliability.png")
     options = parser.parse_args()
