@@ -314,16 +314,11 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
         check_large_table(self.route, self.kernel, columns, self.num_inducing, device := check_device(self.device))
         encoding = TableEncoding.of(columns, detail_for(self.kernel, len(columns)))
-        measured, parts = (
-            Measurements.of(encoding(columns), *of_rows, encoding.even_features),
-            encoding.part_of_each_feature,
-        )
+        measured = Measurements.of(encoding(columns), *of_rows, encoding.even_features)
+        rows, parts = len(measured.x), encoding.part_of_each_feature
         subset, kernels = draw_subset(measured.groups, subset_size, random), build_kernels(self.kernel, len(parts))
         check_subset(kernels, len(subset), device)
-        chosen, rows = (
-            Prepared(encoding, measured, subset, kernels, Settings(max_iter, self.progress, device, parts)),
-            len(measured.x),
-        )
+        chosen = Prepared(encoding, measured, subset, kernels, Settings(max_iter, self.progress, device, parts))
         self.route_ = choose_route(self.route, kernels, rows, self.num_inducing, device)
         if self.route_ == "matrix_free":
             for kernel in kernels:
