@@ -23,6 +23,8 @@ from .low_rank import pivoted_cholesky
 
 Spread = Literal["variance", "covariance"] | None
 
+#: For the estimators. A fit can end with its noise at rounding level, and should still give its predictions.
+JITTER_TRIES = 8
 # Each leave-one-out variance costs conjugate gradients a solve.
 _SAMPLED_ROWS = 256
 

@@ -7,10 +7,8 @@ import torch
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from .posterior import chunks, leave_out, leave_out_by_factor
+from .posterior import JITTER_TRIES, chunks, leave_out, leave_out_by_factor
 
-# Rows with equal features, or a matrix in float32, can leave little room for a tiny noise.
-_JITTER_TRIES = 8
 # Rows are scaled to a prior variance of 1, except those below this share of the mean variance, such as a blank image.
 _LEAST_VARIANCE = 1e-6
 
@@ -39,7 +37,7 @@ class FunctionSpace:
 
     def condition(self, noises: Tensor, targets: Tensor) -> Conditioned:
         noisy = self._gram.diagonal_scatter(self._gram.diagonal() + noises)
-        factor = psd_safe_cholesky(noisy, max_tries=_JITTER_TRIES)
+        factor = psd_safe_cholesky(noisy, max_tries=JITTER_TRIES)
         solved = torch.cholesky_solve(targets, factor)
         return Conditioned(
             solved, self._gram @ solved, lambda groups: targets - leave_out_by_factor(groups, solved, factor).error
@@ -62,7 +60,7 @@ class WeightSpace:
     def condition(self, noises: Tensor, targets: Tensor) -> Conditioned:
         precision = self._products(noises / noises[0]) / noises[0]
         precision.diagonal().add_(1)
-        factor, weighted = psd_safe_cholesky(precision, max_tries=_JITTER_TRIES), targets / noises.unsqueeze(-1)
+        factor, weighted = psd_safe_cholesky(precision, max_tries=JITTER_TRIES), targets / noises.unsqueeze(-1)
         projected = torch.stack([self._rows(each).T @ weighted[each] for each in self._chunks]).sum(0)
         coefficients = torch.cholesky_solve(projected, factor)
         fitted = torch.cat([self._rows(each) @ coefficients for each in self._chunks])

@@ -8,12 +8,11 @@ import numpy as np
 from gpytorch.kernels import InducingPointKernel
 
 from .._saved import upgrade
-from .._solvers.posterior import CholeskyPosterior, InducingPosterior, IterativePosterior
+from .._solvers.posterior import JITTER_TRIES, CholeskyPosterior, InducingPosterior, IterativePosterior
 from .._support.lazy_kernels import lazy_matrix
 from ..estimators import InfiniteWidthClassifier, InfiniteWidthRegressor
 from ..estimators._encoding import Levels, Quantity, TableEncoding
 from ..estimators._features import MISSING, FeatureSet, Indicators, SoftValue, View
-from ..estimators._hyperparameters import JITTER_TRIES
 from ..estimators._model import RowNoiseLikelihood
 from ..estimators._outcomes import Outcomes
 from .predictors import MergedRows, Noise, VarianceScale

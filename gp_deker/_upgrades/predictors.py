@@ -12,7 +12,7 @@ from torch import Tensor
 from .._saved import saved_as
 from .._solvers.posterior import Spread
 from .._support.threads import GLOBAL_STATE_LOCK
-from ..estimators._ensemble import Gaussian, doubted, mix, plus_diagonal, scaled
+from ..estimators._ensemble import Gaussian, Mixed, doubted, plus_diagonal, scaled
 from ..estimators._member import Member
 from ..estimators._table import Array
 
@@ -70,9 +70,7 @@ class NeighborEnsemble:
     _familiar: Array
 
     def predict(self, x: Array, spread: Spread, t: float | None) -> Gaussian:
-        parts = [member.predict(x, spread, t) for member in self.members]
-        means, spreads = np.array([part.mean for part in parts]), np.array([part.spread for part in parts])
-        mean, signal = self.weights @ means, mix(self.weights, means, spreads) if spread else None
+        means, spreads, mean, signal = Mixed.of(self.weights, [each.predict(x, spread, t) for each in self.members])
         noises = np.array([vars(member)["noise"] for member in self.members])
         usual = Noise(*(self.weights @ noises))
         noise = np.full(len(x), sum(usual))

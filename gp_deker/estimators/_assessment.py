@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import t as student
 
-from ._ensemble import mix, stacking_weights
+from ._ensemble import Mixed, stacking_weights
 from ._hyperparameters import KernelFit
 from ._kernels import relevances
 from ._member import Member
@@ -60,8 +60,8 @@ def assess(
     """
     scored, errors, variances = (np.array(each) for each in zip(*(member.left_out for member in members), strict=True))
     weights, scored = stacking_weights(errors, variances), scored[0]
-    means, signals = (np.array(each) for each in zip(*(member.left_out_moments() for member in members), strict=True))
-    mean, signal = weights @ means, mix(weights, means, signals)
+    *_, mean, signal = Mixed.of(weights, [member.left_out_moments() for member in members])
+    assert signal is not None
     own, shared = weights @ np.array([model.noise for model in models])
     relevant = weights @ np.array([relevances(model.kernel, measured.x.shape[1]) for model in models])
     rows, places = measured.merged(measured.y).select(scored), np.flatnonzero(np.isin(measured.rows, scored))

@@ -122,5 +122,6 @@ def _mirror(kernel: Any) -> Tensor | None:
 
 
 def _left_out_loss(features: Tensor, examples: LabelledRows) -> float:
-    left_out = ClassModel(FunctionSpace(features.double() @ features.double().T), examples).left_out
+    features = features.double()
+    left_out = ClassModel(FunctionSpace(features @ features.T), examples).left_out
     return -float((examples.counts.cpu().numpy() * left_out).sum())

@@ -12,6 +12,7 @@ from .._solvers.posterior import Spread
 from .._support.threads import GLOBAL_STATE_LOCK
 from ._member import Member
 from ._noise import VarianceFactor
+from ._outcomes import Moments
 from ._rows import keys_of, snapped
 from ._table import Array
 
@@ -25,6 +26,20 @@ class Gaussian(NamedTuple):
     def spread(self, include_noise: bool) -> Array:
         assert self.signal is not None
         return plus_diagonal(self.signal, self.noise * include_noise)
+
+
+class Mixed(NamedTuple):
+    """The members' moments along a first axis, and their mixture's."""
+
+    means: Array
+    spreads: Array
+    mean: Array
+    signal: Array | None
+
+    @classmethod
+    def of(cls, weights: Array, parts: list[Moments]) -> "Mixed":
+        means, spreads = np.array([part.mean for part in parts]), np.array([part.spread for part in parts])
+        return cls(means, spreads, weights @ means, None if parts[0].spread is None else mix(weights, means, spreads))
 
 
 @saved_as("repeat")
@@ -54,9 +69,7 @@ class Mixture:
 
     def predict(self, x: Array, spread: Spread, t: float | None) -> Gaussian:
         """At a time t there is no calibration and no use of repeated rows, since both describe the end of training."""
-        parts = [member.predict(x, spread, t) for member in self.members]
-        means, spreads = np.array([part.mean for part in parts]), np.array([part.spread for part in parts])
-        mean, signal = self.weights @ means, mix(self.weights, means, spreads) if spread else None
+        means, spreads, mean, signal = Mixed.of(self.weights, [each.predict(x, spread, t) for each in self.members])
         factors = np.ones(len(x))
         if t is not None:
             return Gaussian(mean, signal, self.noise * factors)

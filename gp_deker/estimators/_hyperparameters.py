@@ -25,6 +25,7 @@ from .._fitting.optimize import searching
 from .._fitting.search import Patience, Search
 from .._fitting.start import scale_to_data
 from .._solvers.neighbors import NeighborSearch
+from .._solvers.posterior import JITTER_TRIES
 from .._support.lazy_kernels import diagonal, evaluate, lazy_matrix, unscaled
 from ._kernels import relevances, with_lengthscales
 from ._model import TabularGP
@@ -32,8 +33,6 @@ from ._routes import BLOCKS, NEIGHBORS, set_matrix_free
 from ._rows import DistinctRows
 from ._table import Array, Places
 
-#: A fit can end with its noise at rounding level, and a table should still get its predictions.
-JITTER_TRIES = 8
 # The likelihood is that of separate blocks of rows, once there are more than this.
 _BLOCK_SIZE = 600
 # The log lengthscales have a Student-t prior around a common centre. Its tails let a few columns stand out of hundreds.
@@ -169,7 +168,8 @@ class KernelFit(gpytorch.Module):
         for part in self._scaled:
             part.lengthscale = part.lengthscale.square().mean().sqrt() * relative
         # The amplitude was set for a lengthscale for each feature, and a rare step has a tiny one.
-        variance = diagonal(lazy_matrix(self.kernel, x * self._lift(), x * self._lift())).mean()
+        lifted = x * self._lift()
+        variance = diagonal(lazy_matrix(self.kernel, lifted, lifted)).mean()
         if self.kernel.raw_outputscale.requires_grad and variance > 0:
             self.kernel.outputscale = self.kernel.outputscale / variance
         self.raw_centre.add_(self._offsets().median().nan_to_num())

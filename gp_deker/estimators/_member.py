@@ -10,11 +10,19 @@ from gpytorch.kernels import InducingPointKernel
 from .._flow import GradientFlow
 from .._saved import saved_as
 from .._solvers.neighbors import NeighborPosterior, NeighborSearch
-from .._solvers.posterior import CholeskyPosterior, InducingPosterior, IterativePosterior, LeftOut, Posterior, Spread
+from .._solvers.posterior import (
+    JITTER_TRIES,
+    CholeskyPosterior,
+    InducingPosterior,
+    IterativePosterior,
+    LeftOut,
+    Posterior,
+    Spread,
+)
 from .._support.lazy_kernels import lazy_matrix, unscaled
 from .._support.settings import SolverOptions
 from ..kernels import NTKernel
-from ._hyperparameters import JITTER_TRIES, KernelFit
+from ._hyperparameters import KernelFit
 from ._kernels import relevances
 from ._model import RowNoiseLikelihood, TabularGP
 from ._outcomes import Moments

@@ -20,10 +20,10 @@ Route = Literal["auto", "exact", "matrix_free", "sparse", "neighbors"]
 
 # Beyond this a Cholesky factorisation and its inverse take minutes on a CPU, however much memory it has.
 _MAX_EXACT_ROWS_ON_A_CPU = 20_000
-#: Hyperparameters are fitted on up to this many blocks of rows.
-BLOCKS = 3
 # Up to this many they take about a minute for each kernel.
 _QUICK_EXACT_ROWS_ON_A_CPU = 12_000
+#: Hyperparameters are fitted on up to this many blocks of rows.
+BLOCKS = 3
 #: Beyond this many rows, trials cost little beside the fit.
 FEW_ROWS = 5000
 NEIGHBORS = 64
