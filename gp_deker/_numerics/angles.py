@@ -11,6 +11,8 @@ from .records import Record, map_tensors
 
 # Near pairs are recomputed from their coordinates, at most this many numbers at a time.
 _NEAR_PAIR_BUDGET = 2**19
+# They are a crowd if, beside a diagonal, they make up this share of the pairs.
+_CROWD = 1 / 8
 
 
 class Embedding(NamedTuple):
@@ -99,12 +101,15 @@ def exact_angles(left: Embedding, right: Embedding, *, biased: bool, homogeneous
         sign = (1 - rough[pairs.unbind(-1)]).sign().unsqueeze(-1)
         return _gaps(*gather_pairs(left, right, pairs, rough.shape[:-2]), sign, biased)
 
-    equal = _in_chunks(are_equal, near, left.vector.size(-1))
-    gap = torch.zeros_like(equal, dtype=rough.dtype)
+    # Among neighbours most pairs are near, and one more product is far quicker than visiting each.
+    is_crowded = not tracing and len(near) > rough.numel() * (_CROWD + 1 / min(rough.shape[-2:]))
+    gap = _centred_versines(left.direction, right.direction)[index] if is_crowded else torch.zeros_like(rough[index])
+    unknown, width = (gap == 0).nonzero().squeeze(-1), left.vector.size(-1)
+    equal = torch.zeros_like(gap, dtype=torch.bool).index_put((unknown,), _in_chunks(are_equal, near[unknown], width))
     if not tracing and equal.all():
-        return Angles(versine.index_put(index, gap), has_ties=True)
-    unequal = (~equal).nonzero().squeeze(-1)
-    gap = gap.index_put((unequal,), _in_chunks(gaps, near[unequal], left.vector.size(-1)))
+        return Angles(versine.index_put(index, gap.detach()), has_ties=True)
+    unequal = unknown[~equal[unknown]]
+    gap = gap.index_put((unequal,), _in_chunks(gaps, near[unequal], width))
 
     # Multiples of a row that are not tied with it get the smallest versine that is not 0.
     refined = gap if biased or homogeneous else gap.masked_fill((gap == 0) & ~equal, limits.tiny)
@@ -133,6 +138,16 @@ def screen_angles(rough: Tensor, equal: Tensor) -> tuple[Angles, Tensor]:
 def _margin(dtype: torch.dtype) -> float:
     """A product's error in the angle is eps/θ, which is too much for a versine within this of 0 or 2."""
     return torch.finfo(dtype).eps ** (1 / 3)
+
+
+def _centred_versines(left: Tensor, right: Tensor) -> Tensor:
+    """From a product of the directions less their mean. They are 0 where that is less precise than at the margin."""
+    centre, margin = left.detach().mean(-2, keepdim=True), _margin(left.dtype)
+    left, right = left - centre, right - centre
+    squares = (left.square().sum(-1, keepdim=True) + right.square().sum(-1).unsqueeze(-2)) / 2
+    versine = squares - left @ right.mT
+    is_precise = (versine > margin * squares.clamp_min(margin)) & (versine < 1)
+    return versine * is_precise
 
 
 def gather_pairs(left: Record, right: Record, pairs: Tensor, batch_shape: torch.Size) -> tuple[Record, Record]:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gp_deker import DEKERKernel, NNGPKernel, NTKernel
+from gp_deker._numerics import angles
 
 from ..support import assert_matches, dense, gradients, use_small_tiles
 
@@ -104,3 +105,15 @@ def test_an_entry_is_the_same_in_any_tile_or_batch(monkeypatch):
     assert_matches(kernel(x[1:], x[:-1], diag=True), expected.diagonal(-1))
     use_small_tiles(monkeypatch, 9)
     assert_matches(dense(kernel, x), expected)
+
+
+@pytest.mark.parametrize("gap", [1e-3, 1e-4, 1e-5, 1e-7])
+def test_a_crowd_of_near_rows_has_precise_angles_and_is_not_visited_pair_by_pair(gap, monkeypatch):
+    x, visited, gaps = close_rows(12, 1.0, gap), [], angles._gaps
+    monkeypatch.setattr(angles, "_gaps", lambda one, *rest: visited.append(len(one.norm)) or gaps(one, *rest))
+    rows = angles.embed(x, torch.ones(1, 3), None)
+    found = angles.exact_angles(rows, rows, biased=False, homogeneous=True).versine
+    with mpmath.workdps(50):
+        expected = [[float(1 - k / mpmath.sqrt(p * q)) for p, q, k in (moments(a, b) for b in x)] for a in x]
+    torch.testing.assert_close(found, torch.tensor(expected), rtol=2e-10, atol=1e-45)
+    assert gap < 1e-4 or sum(visited) < 12**2 / 4
