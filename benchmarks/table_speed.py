@@ -10,7 +10,8 @@ from sklearn.datasets import make_friedman1
 from gp_deker.estimators import InfiniteWidthClassifier, InfiniteWidthRegressor
 
 if __name__ == "__main__":
-    x, y = make_friedman1(1000, 10, noise=1.0, random_state=0)
+    x, y = make_friedman1(1001, 10, noise=1.0, random_state=0)
+    x, y, new = x[:-1], y[:-1], x[-1:]
     quiet, rows = {"verbose": 0, "allow_writing_files": False}, []
     for ours, peer, target in [
         (InfiniteWidthRegressor(), CatBoostRegressor(**quiet), y),
@@ -18,7 +19,7 @@ if __name__ == "__main__":
     ]:
         times = medians({"ours": partial(ours.fit, x, target), "peer": partial(peer.fit, x, target)}, rounds=3)
         predict = getattr(ours, "predict_proba", partial(ours.predict, return_std=True))
-        one_row = medians({"mean": partial(ours.predict, x[:1] + 0.1), "all": partial(predict, x[:1] + 0.1)}, rounds=30)
+        one_row = medians({"mean": partial(ours.predict, new), "all": partial(predict, new)}, rounds=30)
         costs = [
             times["ours"],
             times["peer"],

@@ -29,8 +29,11 @@ def target_variance(targets: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def scale_to_data(model: ExactGP) -> None:
-    """Set lengthscales, amplitude, mean and noise from the data's spread. Frozen parameters are left alone."""
+def scale_to_data(model: ExactGP, proportions: Tensor | None = None) -> None:
+    """Set lengthscales, amplitude, mean and noise from the data's spread. Frozen parameters are left alone.
+
+    :param proportions: Those of the columns' lengthscales. By default they follow the columns' own spreads.
+    """
     prior = training_prior(model)
     targets = model.train_targets.flatten(-len(prior.event_shape)).to(prior.mean)
     for module in model.modules():
@@ -45,7 +48,7 @@ def scale_to_data(model: ExactGP) -> None:
         return
     for kernel, x in with_inputs(covariance.kernel, covariance.x1):
         if kernel.has_lengthscale:
-            _set(kernel, "lengthscale", _lengthscale(kernel, x))
+            _set(kernel, "lengthscale", _lengthscale(kernel, x, proportions))
 
     prior = training_prior(model)
     excess = (targets - prior.mean.flatten(-len(prior.event_shape))).square().nanmean(-1)
@@ -67,10 +70,12 @@ def with_inputs(kernel: Kernel, x: Tensor) -> Iterator[tuple[Kernel, Tensor]]:
         yield from with_inputs(child, x.index_select(-1, child.active_dims) if selects else x)
 
 
-def _lengthscale(kernel: Kernel, x: Tensor) -> Tensor:
+def _lengthscale(kernel: Kernel, x: Tensor, proportions: Tensor | None) -> Tensor:
     spread = target_variance(x.mT.to(kernel.dtype)).unsqueeze(-2)
     if kernel.lengthscale.size(-1) != spread.size(-1):
         spread = spread.mean(-1, keepdim=True)
+    elif proportions is not None and len(proportions) == x.size(-1) and (x != x[:1]).any():
+        spread = proportions**2 * (x / proportions).var(0).mean()
     # These kernels divide by the number of features themselves.
     divides = isinstance(kernel, RecursiveKernel) and (kernel._SPHERE.is_averaged or kernel.constant_variance)
     return spread.sqrt() * (1.0 if divides else math.sqrt(x.size(-1)))

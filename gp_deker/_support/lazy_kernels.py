@@ -34,11 +34,15 @@ def unscaled(kernel: Kernel) -> Unscaled:
 
 def lazy_matrix(kernel: Kernel, x1: Tensor, x2: Tensor) -> LazyEvaluatedKernelTensor:
     """``kernel(x1, x2)`` for inputs with all their columns, unevaluated whatever GPyTorch's settings say."""
+    first = active_part(kernel, x1)
+    return LazyEvaluatedKernelTensor(first, first if x2 is x1 else active_part(kernel, x2), kernel=kernel)
+
+
+def active_part(kernel: Kernel, x: Tensor) -> Tensor:
+    """The columns that the kernel sees."""
     with GLOBAL_STATE_LOCK:
         columns = kernel.active_dims
-    if columns is not None:
-        x1, x2 = x1.index_select(-1, columns), x2.index_select(-1, columns)
-    return LazyEvaluatedKernelTensor(x1, x2, kernel=kernel)
+    return x if columns is None else x.index_select(-1, columns)
 
 
 def evaluate(covariance: LinearOperator) -> LinearOperator:

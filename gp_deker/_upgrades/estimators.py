@@ -15,7 +15,7 @@ from ..estimators._encoding import Levels, Quantity, TableEncoding
 from ..estimators._features import MISSING, FeatureSet, Indicators, SoftValue, View
 from ..estimators._model import RowNoiseLikelihood
 from ..estimators._outcomes import Outcomes
-from .predictors import MergedRows, Noise, VarianceScale
+from .predictors import MergedRows, NoiseOfRepeats, VarianceScale
 from .stand_ins import becoming
 
 
@@ -96,7 +96,7 @@ def _to_format_3(regressor: Any) -> None:
         model, likelihood, (x,) = member.model, member.model.likelihood, member.model.train_inputs
         has_scatter = hasattr(likelihood, "raw_scatter")
         scatter = likelihood.raw_scatter_constraint.transform(likelihood.raw_scatter).item() if has_scatter else 0.0
-        member.noise = Noise(likelihood.noise.item(), scatter)
+        member.noise = NoiseOfRepeats(likelihood.noise.item(), scatter)
         model.likelihood = RowNoiseLikelihood(
             x, x.new_tensor(member.noise.shared + scatter / counts), sum(member.noise)
         )

@@ -23,7 +23,7 @@ _COPIES = 0.0025
 
 
 @saved_as("noise")
-class Noise(NamedTuple):
+class NoiseOfRepeats(NamedTuple):
     shared: float
     scatter: float
 
@@ -69,10 +69,10 @@ class NeighborEnsemble:
     _scale: VarianceScale | None
     _familiar: Array
 
-    def predict(self, x: Array, spread: Spread, t: float | None) -> Gaussian:
+    def predict(self, x: Array, spread: Spread, t: float | None, trends: Array | None) -> Gaussian:
         means, spreads, mean, signal = Mixed.of(self.weights, [each.predict(x, spread, t) for each in self.members])
         noises = np.array([vars(member)["noise"] for member in self.members])
-        usual = Noise(*(self.weights @ noises))
+        usual = NoiseOfRepeats(*(self.weights @ noises))
         noise = np.full(len(x), sum(usual))
         if t is not None:
             return Gaussian(mean, signal, noise)
@@ -83,7 +83,7 @@ class NeighborEnsemble:
             signal = doubted(scaled(signal, np.sqrt(factors)), means, spreads, self._familiar + 0.1 * noises.sum(1))
         return self._with_repeats(Gaussian(mean, signal, noise), x, usual)
 
-    def _with_repeats(self, prediction: Gaussian, x: Array, usual: Noise) -> Gaussian:
+    def _with_repeats(self, prediction: Gaussian, x: Array, usual: NoiseOfRepeats) -> Gaussian:
         rows, (mean, signal, noise) = self._rows, prediction
         with GLOBAL_STATE_LOCK:
             search = NearestNeighbors(n_neighbors=min(64, len(rows.x))).fit(rows.x)

@@ -7,10 +7,9 @@ from scipy.stats import t as student
 
 from ._ensemble import Mixed, stacking_weights
 from ._hyperparameters import KernelFit
-from ._kernels import relevances
 from ._member import Member
 from ._noise import VarianceFactor, fit_variance_factor
-from ._rows import Measurements
+from ._rows import Measurements, Noise
 from ._table import Array, Mask, Places
 
 # An error is wild if Gaussian noise with the others' 90% quantile would exceed it this rarely.
@@ -62,8 +61,8 @@ def assess(
     weights, scored = stacking_weights(errors, variances), scored[0]
     *_, mean, signal = Mixed.of(weights, [member.left_out_moments() for member in members])
     assert signal is not None
-    own, shared = weights @ np.array([model.noise for model in models])
-    relevant = weights @ np.array([relevances(model.kernel, measured.x.shape[1]) for model in models])
+    own, shared = Noise.mixed(weights, [model.noise for model in models])
+    relevant = weights @ np.array([model.relevances for model in models])
     rows, places = measured.merged(measured.y).select(scored), np.flatnonzero(np.isin(measured.rows, scored))
     at = np.searchsorted(scored, measured.rows[places])
 

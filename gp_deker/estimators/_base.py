@@ -23,11 +23,8 @@ def keeping_earlier_fit(estimator: BaseEstimator) -> Iterator[None]:
 
 def forget_fit(estimator: BaseEstimator) -> None:
     """An earlier fit may have left attributes that the next does not set."""
-    for name in [
-        name
-        for name in vars(estimator)
-        if name.endswith("_") or name in ("_ensemble", "_column_names", "_rows", "_cells", "_map")
-    ]:
+    private = "_ensemble", "_column_names", "_rows", "_covariances", "_cells", "_map"
+    for name in [name for name in vars(estimator) if name.endswith("_") or name in private]:
         delattr(estimator, name)
 
 

@@ -73,15 +73,18 @@ class ClassFeatures(NamedTuple):
     #: If an image's features are added to its mirror image's: the place of each number in that.
     mirror: Tensor | None = None
 
-    def __call__(self, read: Reader, places: Tensor) -> Tensor:
-        """In float32, which halves the memory and is more precise than the features are."""
-        ranks, size, progress = Ranks.current, self.of_rows.batch_size, Progress()
-        first = self._of_batch(read(places[:1]))
-        features, starts = first.new_zeros(len(places), first.size(1)), range(0, len(places), size)
-        starts = starts if ranks is None else starts[ranks.rank :: ranks.count]
-        with progress.counting(len(starts), True, "batch", "features"):
-            for start in starts:
-                features[start : start + size] = self._of_batch(read(places[start : start + size]))
+    def __call__(self, read: Reader, places: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """In float32, which halves the memory and is more precise than the features are.
+
+        :param wanted: Positions in ``places``. The features of the others are left at 0.
+        """
+        ranks, progress, first = Ranks.current, Progress(), self._of_batch(read(places[:1]))
+        features = first.new_zeros(len(places), first.size(1))
+        batches = (torch.arange(len(places), device="cpu") if wanted is None else wanted).split(self.of_rows.batch_size)
+        batches = batches if ranks is None else batches[ranks.rank :: ranks.count]
+        with progress.counting(len(batches), True, "batch", "features"):
+            for batch in filter(len, batches):
+                features[batch] = self._of_batch(read(places[batch]))
                 progress.advance(1)
         return features if ranks is None else ranks.add_up(Task.FEATURES, features, [first], [places.double()])
 
@@ -110,7 +113,7 @@ def fit_features(
     # They double the time, and more images leave them less to add.
     if with_mirror < (1 - _LEAST_GAIN * (len(order) / len(tried)) ** 0.5) * without:
         chosen, features = chosen._replace(mirror=mirror), both
-    return chosen, features[tried.argsort()] if len(tried) == len(order) else chosen(read, places)
+    return chosen, chosen(read, places, order[_TRIED:]).index_copy_(0, tried.to(features.device), features)
 
 
 def _mirror(kernel: Any) -> Tensor | None:

@@ -17,10 +17,11 @@ from .._engine.policy import BY_SIZE_ALONE
 from .._saved import Saved
 from .._solvers.ridge import FunctionSpace, WeightSpace
 from .._support.checks import check_choice, check_count
-from .._support.lazy_kernels import diagonal, evaluate, lazy_matrix
+from .._support.lazy_kernels import diagonal, evaluate
 from .._support.precision import full_precision
 from .._support.reporting import NO_BARS
 from ..kernels._explicit_features import Reader
+from ..kernels._fixed_side import FixedSide
 from ._architectures import ARCHITECTURES, default_architecture, kernel_named
 from ._base import check_device, forget_fit, keeping_earlier_fit, named_relevances
 from ._class_features import ClassPlan, ClassRoute, fit_features, route_for
@@ -29,11 +30,11 @@ from ._class_model import ClassModel, LabelledRows
 from ._encoding import TableEncoding
 from ._features import features_of
 from ._hyperparameters import KernelFit, Settings, draw_subset
-from ._kernels import DEFAULT_KERNELS, KernelLike, build_kernels, detail_for, relevances
+from ._kernels import DEFAULT_KERNELS, KernelLike, build_kernels, detail_for, kernels_for, relevances
 from ._labels import read_classes, read_labels
 from ._memory import Memory, digests_of
 from ._routes import check_subset, set_matrix_free
-from ._rows import DistinctRows, Measurements
+from ._rows import DistinctRows, Measurements, Noise, Observed
 from ._table import Array, Places, read_groups, read_weights
 
 # Each chunk of test rows computes the training rows' own terms again.
@@ -165,23 +166,24 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         else:
             # Images are only told apart, which their digests do in less room.
             x, even = np.unique(digests, return_inverse=True)[1][:, None].astype(float), None
-        measured = Measurements.of(x, labels.astype(float), weights, np.zeros(len(labels)), groups, even)
+        measured = Measurements.of(x, Observed(labels.astype(float), weights, np.zeros(len(labels)), groups), even)
         of_table, one_hot = measured.rows[measured.of_table], np.eye(len(self.classes_))[measured.y.astype(int)]
         first, frequencies = np.unique(of_table, return_index=True)[1], np.average(one_hot, 0, measured.weights)
         rows = measured.merged((one_hot - frequencies) / np.sqrt(np.mean(frequencies * (1 - frequencies))))
         self.route_, rank = ClassPlan.of(route, self.rank, kernel, len(first), device)
 
         self.n_iter_, read = 0, partial(self._batch, cells, first)
-        noise = self._fit_kernel(rows, read, random) if is_fitted else [1.0, 0.0]
+        noise = self._fit_kernel(rows, read, random) if is_fitted else Noise(own=1.0, shared=0.0)
         if encoding:
             self.relevances_ = named_relevances(self, encoding, relevances(kernel, x.shape[1]))
         set_matrix_free(kernel.eval(), False)
-        labelled = measured.merged(one_hot).y, sum(noise) / rows.noises(*noise), rows.groups, frequencies
+        labelled = measured.merged(one_hot).y, noise.total / rows.noises(noise), rows.groups, frequencies
         examples = LabelledRows(*(torch.tensor(each, device=device) for each in labelled))
         with torch.no_grad():
             if self.route_ == "exact":
                 self._cells, self._keeps_features = cells[first], False
-                self._model = ClassModel(FunctionSpace(self._matrix(self._rows)), examples)
+                gram = self._covariances(self._rows, with_prior=False).cross
+                self._model = ClassModel(FunctionSpace(evaluate(gram).to_dense()), examples)
             else:
                 self._map, features = fit_features(kernel, read, examples, random.permutation(len(first)), rank)
                 self._model = ClassModel(WeightSpace(features), examples)
@@ -189,13 +191,9 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         self._memory = Memory.of(measured, distinct, np.exp(left_out)) if groups is None else None
         return left_out[of_table]
 
-    def _fit_kernel(self, rows: DistinctRows, read: Reader, random: np.random.RandomState) -> list[float]:
-        """Returns the own and the shared noise."""
-        subset, device = (
-            np.sort(draw_subset(rows.groups, self.subset_size, random)),
-            self.kernel_.raw_outputscale.device,
-        )
-        check_subset([self.kernel_], len(subset), device)
+    def _fit_kernel(self, rows: DistinctRows, read: Reader, random: np.random.RandomState) -> Noise:
+        subset = np.sort(draw_subset(rows.groups, self.subset_size, random))
+        check_subset([self.kernel_], len(subset), device := self.kernel_.raw_outputscale.device)
         sample = rows.select(subset)._replace(x=read(torch.from_numpy(subset)).cpu().numpy())
         parts = self._encoding.part_of_each_feature if self._encoding else np.arange(sample.x.shape[1])
         model = KernelFit(self.kernel_, Settings(self.max_iter, self.progress, device, parts, _LEAST_NOISE))
@@ -214,8 +212,8 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         with BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress), full_precision(self.kernel_.raw_outputscale.device):
             for places in torch.arange(len(cells), device="cpu").split(_ROWS_IN_A_CHUNK):
                 if self.route_ == "exact":
-                    cross = self._matrix(rows := read(places))
-                    prior_variance = diagonal(lazy_matrix(self.kernel_, rows, rows))
+                    lazy, prior = self._covariances(read(places), with_prior=True)
+                    cross, prior_variance = evaluate(lazy).to_dense(), diagonal(prior)
                 else:
                     prior_variance = (cross := self._map(read, places).double()).square().sum(1)
                 parts.append(self._model.log_probabilities(cross, prior_variance))
@@ -227,6 +225,10 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         """The training rows' features, which take many times the room of their cells."""
         features = self._cells if self._keeps_features else self._features(self._cells)
         return self.kernel_.raw_outputscale.new_tensor(features)
+
+    @cached_property
+    def _covariances(self) -> FixedSide:
+        return FixedSide(self.kernel_, self._rows)
 
     def _batch(self, cells: Array, rows: Places, places: Tensor) -> Tensor:
         return self.kernel_.raw_outputscale.new_tensor(self._features(cells[rows[places.numpy()]]))
@@ -247,7 +249,7 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
             if not (isinstance(inputs, list) and takes_columns(kernel)):
                 return kernel, Preparation.for_kernel(kernel, as_array(inputs))
             encoding = TableEncoding.of(inputs, detail_for(choice, len(inputs)), labels)
-            return build_kernels(choice, len(encoding.part_of_each_feature))[0], encoding
+            return kernels_for(choice, encoding)[0], encoding
         if choice is not None:
             check_choice("kernel", choice, ARCHITECTURES, ", or a GPyTorch kernel")
         if isinstance(inputs, list):
@@ -264,7 +266,3 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         if not isinstance(inputs, list):
             raise ValueError(f"X has {inputs.ndim} dimensions, but the classifier was fitted on a table. Pass a table.")
         return self._preparation.cells(inputs)
-
-    def _matrix(self, rows: Tensor) -> Tensor:
-        """Between these rows and the training rows."""
-        return evaluate(lazy_matrix(self.kernel_, rows, self._rows)).to_dense()

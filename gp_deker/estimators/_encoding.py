@@ -118,6 +118,10 @@ class TableEncoding:
     def __call__(self, columns: list[Column]) -> Array:
         return features_of(self.parts, self.cells(columns))
 
+    def trends(self, cells: Array) -> Array:
+        """Steps are level beyond the data. This is what the features would gain there if they went on rising."""
+        return np.hstack([part.trend(cells) for part in self.parts])
+
     @property
     def part_of_each_feature(self) -> NDArray[np.intp]:
         return np.repeat(np.arange(len(self.parts)), [len(part.center) for part in self.parts])
@@ -125,7 +129,7 @@ class TableEncoding:
     @property
     def even_features(self) -> Mask:
         """Unlike steps, these magnify no small difference."""
-        return np.array([not isinstance(part.view, Steps) for part in self.parts])[self.part_of_each_feature]
+        return np.array([not part.has_steps for part in self.parts])[self.part_of_each_feature]
 
     def shares(self, relevances: Array) -> Array:
         """Each column's fraction of the features' relevances. Its parts add up as distances do."""

@@ -67,20 +67,33 @@ class Mixture:
     #: For each member, the largest variance of the function that the calibration has been tried on.
     familiar: Array
 
-    def predict(self, x: Array, spread: Spread, t: float | None) -> Gaussian:
-        """At a time t there is no calibration and no use of repeated rows, since both describe the end of training."""
+    def predict(self, x: Array, spread: Spread, t: float | None, trends: Array | None) -> Gaussian:
+        """At a time t there is no calibration and no use of repeated rows, since both describe the end of training.
+
+        :param trends: The encoding's. The means do not need them.
+        """
         means, spreads, mean, signal = Mixed.of(self.weights, [each.predict(x, spread, t) for each in self.members])
         factors = np.ones(len(x))
         if t is not None:
             return Gaussian(mean, signal, self.noise * factors)
         repeats = [self.repeats.get(key) for key in keys_of(snapped(x))]
-        if signal is not None and self.factor is not None:
+        if signal is not None and trends is not None and self.factor is not None:
             factors = np.where([each is None for each in repeats], self.factor(x, mean), 1.0)
-            signal = doubted(scaled(signal, np.sqrt(factors)), means, spreads, self.familiar)
+            level = np.array([means, [_variances(each) for each in spreads]])
+            means, variances = np.hstack([level, self._with_trends(x, trends, level)])
+            signal = doubted(scaled(signal, np.sqrt(factors)), means, variances, np.tile(self.familiar, 2))
         y, pull, variance, noise = np.array([each or Repeat(0.0, 0.0, 0.0, self.noise) for each in repeats]).T
         if signal is not None:
             signal = plus_diagonal(scaled(signal, 1 - pull), pull * variance)
         return Gaussian(mean + pull * (y - mean), signal, noise * factors)
+
+    def _with_trends(self, x: Array, trends: Array, level: Array) -> Array:
+        """``2 x members x rows``, as ``level`` is: the means and the variances if the steps went on beyond the data."""
+        moved = level.copy()
+        if (beyond := trends.any(1)).any():
+            for place, member in enumerate(self.members):
+                moved[:, place, beyond] = member.predict(x[beyond] + trends[beyond], "variance", None)
+        return moved
 
 
 def doubted(signal: Array, means: Array, spreads: Array, familiar: Array) -> Array:

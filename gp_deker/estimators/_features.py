@@ -14,6 +14,8 @@ MISSING = np.inf
 # Beyond this many deviations from the median, a value grows only as a logarithm.
 _REACH = 7.0
 _QUANTILES = np.union1d(np.linspace(0, 1, 13), [0.01, 0.03, 0.97, 0.99])
+# A trend is measured on one of this many parts of a column's range, and goes on for at most one range.
+_TREND_PARTS = 8
 _DAY = 86_400.0
 _PERIODS = (365.2425 * _DAY, 7 * _DAY, _DAY)
 # Added to the variance that a part is scaled by, so that a rare level does not lie far from everything.
@@ -69,6 +71,13 @@ class Steps(NamedTuple):
     def __call__(self, cells: Array) -> Array:
         return (cells[:, None].clip(self.low, self.high) - self.low) / (self.high - self.low)
 
+    def trend(self, cells: Array) -> Array:
+        """What they would gain beyond the ends, if they went on as in the last part of their range."""
+        first, last = self.low[0], self.high[-1]
+        inside, width = cells.clip(first, last), (last - first) / _TREND_PARTS
+        widths = (cells.clip(first - _TREND_PARTS * width, last + _TREND_PARTS * width) - inside) / width
+        return np.abs(widths)[:, None] * (self(inside) - self(inside - np.sign(widths) * width))
+
 
 @saved_as("season")
 class Season(NamedTuple):
@@ -112,8 +121,19 @@ class FeatureSet(NamedTuple):
         return cls(column, view, fill, np.median(features, axis=0), (features.var(0).sum() + _LEAST_VARIANCE) ** 0.5)
 
     def __call__(self, cells: Array) -> Array:
-        own = cells[:, self.column]
-        return (self.view(np.where(own == MISSING, self.fill, own)) - self.center) / self.scale
+        return (self.view(self._filled(cells)) - self.center) / self.scale
+
+    @property
+    def has_steps(self) -> bool:
+        return isinstance(self.view, Steps)
+
+    def trend(self, cells: Array) -> Array:
+        if isinstance(self.view, Steps) and len(self.center):
+            return self.view.trend(self._filled(cells)) / self.scale
+        return np.zeros((len(cells), len(self.center)))
+
+    def _filled(self, cells: Array) -> Array:
+        return np.where(cells[:, self.column] == MISSING, self.fill, cells[:, self.column])
 
 
 def features_of(parts: list[FeatureSet], cells: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import ScaleKernel
+from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.likelihoods import GaussianLikelihood
 from linear_operator import to_linear_operator
 from linear_operator.utils.cholesky import psd_safe_cholesky
@@ -26,11 +27,11 @@ from .._fitting.search import Patience, Search
 from .._fitting.start import scale_to_data
 from .._solvers.neighbors import NeighborSearch
 from .._solvers.posterior import JITTER_TRIES
-from .._support.lazy_kernels import diagonal, evaluate, lazy_matrix, unscaled
-from ._kernels import relevances, with_lengthscales
+from .._support.lazy_kernels import evaluate, unscaled
+from ._kernels import active_features, relevances, with_lengthscales
 from ._model import TabularGP
 from ._routes import BLOCKS, NEIGHBORS, set_matrix_free
-from ._rows import DistinctRows
+from ._rows import DistinctRows, Noise
 from ._table import Array, Places
 
 # The likelihood is that of separate blocks of rows, once there are more than this.
@@ -50,8 +51,6 @@ class Settings(NamedTuple):
     parts: Places
     #: The least variance, beside the targets' 1.
     noise_floor: float = 1e-6
-    #: On each feature. They end up in the lengthscales.
-    factors: Array | float = 1.0
 
 
 class KernelFit(gpytorch.Module):
@@ -62,15 +61,19 @@ class KernelFit(gpytorch.Module):
         self.kernel, self._settings, self.iterations, self._is_started = kernel, settings, 0, False
         self.raw_centre, self.raw_noise = torch.nn.Parameter(torch.zeros(())), torch.nn.Parameter(torch.zeros(2))
         self.register_constraint("raw_noise", GreaterThan(settings.noise_floor))
-        self._scaled = with_lengthscales(kernel, len(settings.parts))
-        self._first_features, self._has_groups = np.unique(settings.parts, return_index=True)[1], False
         self.to(settings.device, torch.float64)
+        self._active, self._has_groups = active_features(kernel, len(settings.parts)), False
+        self._scaled, parts = with_lengthscales(kernel, len(self._active)), settings.parts[self._active.cpu().numpy()]
+        _, self._first_features, self._parts = np.unique(parts, return_index=True, return_inverse=True)
         self._initial = [each.detach().clone() for each in self.parameters()]
 
     @property
-    def noise(self) -> list[float]:
-        """Own and shared."""
-        return self._noise().tolist()
+    def noise(self) -> Noise:
+        return Noise(*self._noise().tolist())
+
+    @property
+    def relevances(self) -> Array:
+        return relevances(self.kernel, len(self._settings.parts))
 
     @property
     def freedom(self) -> float:
@@ -89,7 +92,7 @@ class KernelFit(gpytorch.Module):
         :param is_local: Whether to use twice as many rows instead, in the neighbourhoods of some of those.
         """
         if is_local:
-            search = NeighborSearch(rows.x, relevances((guide or self).kernel, rows.x.shape[1]))
+            search = NeighborSearch(rows.x, (guide or self).relevances)
             places = [search.nearest(rows.x[subset[:: NEIGHBORS // 2]], NEIGHBORS)]
         else:
             places = _blocks(rows, subset)
@@ -126,18 +129,17 @@ class KernelFit(gpytorch.Module):
         return torch.cat(logs) - self.raw_centre if logs else self._tensor([])
 
     def _lift(self) -> Tensor:
-        """The factors on the features, which keep each relevance above its floor."""
+        """The factors on the active features, which keep each relevance above its floor."""
         if len(self._scaled) != 1:
             return self._tensor(1.0)
         squares = self._scaled[0].lengthscale.flatten() ** -2
-        lift = (1 + _LEAST_RELEVANCE**2 * squares[self._first_features].mean() / squares).sqrt()
-        return lift * self._tensor(self._settings.factors)
+        return (1 + _LEAST_RELEVANCE**2 * squares[self._first_features].mean() / squares).sqrt()
 
     def _covariance(self, rows: DistinctRows) -> Tensor:
-        x, (own, shared) = self._tensor(rows.x) * self._lift(), self._noise()
+        x, (own, shared) = self._tensor(rows.x)[..., self._active] * self._lift(), self._noise()
         if not x.sum().isfinite():
             raise NanError("A lengthscale is out of range.")
-        matrix = evaluate(lazy_matrix(self.kernel, x, x)).to_dense()
+        matrix = evaluate(LazyEvaluatedKernelTensor(x, x, kernel=self.kernel)).to_dense()
         noises = (own + shared * self._tensor(rows.counts)) / self._tensor(rows.weights) + self._tensor(rows.known)
         pairs = *batch, first, second = np.nonzero(rows.groups[..., None] == rows.groups[..., None, :])
         sizes, one, other = self._tensor(np.sqrt(rows.counts / rows.weights)), (*batch, first), (*batch, second)
@@ -159,19 +161,10 @@ class KernelFit(gpytorch.Module):
     def _start(self, rows: DistinctRows, guide: "KernelFit | None") -> None:
         for parameter, initial in zip(self.parameters(), self._initial, strict=True):
             parameter.copy_(initial)
-        x, spread = self._tensor(rows.x), self._tensor([-1.0, 1.0]).repeat(len(rows.x))[: len(rows.x)]
-        scale_to_data(TabularGP(self.kernel, x, spread, GaussianLikelihood()).train())
-        relative = torch.ones_like(x[0])
-        if guide is not None and guide._scaled:
-            relative = guide._scaled[0].lengthscale.flatten()
-            relative = relative * ((x / relative).square().sum() / x.square().sum()).sqrt().nan_to_num(1.0)
-        for part in self._scaled:
-            part.lengthscale = part.lengthscale.square().mean().sqrt() * relative
-        # The amplitude was set for a lengthscale for each feature, and a rare step has a tiny one.
-        lifted = x * self._lift()
-        variance = diagonal(lazy_matrix(self.kernel, lifted, lifted)).mean()
-        if self.kernel.raw_outputscale.requires_grad and variance > 0:
-            self.kernel.outputscale = self.kernel.outputscale / variance
+        x, spread = self._tensor(rows.x), self._tensor(np.resize([-1.0, 1.0], len(rows.x)))
+        known = np.ones(x.size(1)) if guide is None else guide.relevances.clip(_LEAST_RELEVANCE**2)
+        model = TabularGP(self.kernel, x, spread, GaussianLikelihood()).train()
+        scale_to_data(model, proportions=self._tensor(1 / known)[self._active])
         self.raw_centre.add_(self._offsets().median().nan_to_num())
         noise = self._tensor([_START_NOISE, _START_NOISE / 3] if guide is None else guide.noise)
         noise = noise.clamp_min(1e-3 + self._settings.noise_floor)
@@ -180,8 +173,8 @@ class KernelFit(gpytorch.Module):
 
     def _search(self, blocks: list[DistinctRows]) -> bool:
         """Returns whether the start was valid."""
-        (max_iter, progress, device, parts, *_), points = self._settings, sum(each.counts.size for each in blocks)
-        ties = {part.raw_lengthscale: torch.tensor(parts, device=device) for part in self._scaled}
+        max_iter, points = self._settings.max_iter, sum(each.counts.size for each in blocks)
+        ties = {part.raw_lengthscale: torch.tensor(self._parts).to(self._active) for part in self._scaled}
         coordinates = Coordinates(self.train(), {}, ties)
 
         def objective(position: Vector) -> tuple[float, Vector] | None:
@@ -197,7 +190,7 @@ class KernelFit(gpytorch.Module):
         patience = Patience(window=3, gain=np.clip(points / 400, 0.25, 2.5))
         search = Search(objective, coordinates.read(), Bounds(coordinates.lower, coordinates.upper), points, patience)
         name = type(unscaled(self.kernel).base).__name__
-        with tqdm(desc=name, disable=not progress) as bar, searching(self):
+        with tqdm(desc=name, disable=not self._settings.progress) as bar, searching(self):
             search.run(max_iter, None, lambda _: bar.update())
         coordinates.write(search.position)
         for part in self._scaled:

@@ -22,8 +22,8 @@ from .._solvers.posterior import (
 from .._support.lazy_kernels import lazy_matrix, unscaled
 from .._support.settings import SolverOptions
 from ..kernels import NTKernel
+from ..kernels._fixed_side import FixedSide
 from ._hyperparameters import KernelFit
-from ._kernels import relevances
 from ._model import RowNoiseLikelihood, TabularGP
 from ._outcomes import Moments
 from ._routes import RoutePlan, set_matrix_free
@@ -41,15 +41,15 @@ class Member:
     def __init__(self, fitted: KernelFit, rows: DistinctRows, x: torch.Tensor, plan: RoutePlan) -> None:
         self.kernel, self._device = fitted.kernel, x.device
         set_matrix_free(self.kernel, True if plan.route == "matrix_free" else None)
-        y, noises = x.new_tensor(rows.y[:, 0]), x.new_tensor(rows.noises(*fitted.noise))
-        likelihood = RowNoiseLikelihood(x, noises, sum(fitted.noise) + float(np.median(rows.known)))
+        y, noises = x.new_tensor(rows.y[:, 0]), x.new_tensor(rows.noises(fitted.noise))
+        likelihood = RowNoiseLikelihood(x, noises, fitted.noise.total + float(np.median(rows.known)))
         self.model, groups = TabularGP(self.kernel, x, y, likelihood).eval(), torch.tensor(rows.groups, device=x.device)
         covariance = lazy_matrix(self.kernel, x, x).add_diagonal(noises)
         if plan.route == "exact":
             self._posterior = exact = CholeskyPosterior(covariance, y, JITTER_TRIES)
             left_out = exact.left_out(groups)
         elif plan.route == "neighbors":
-            search = NeighborSearch(rows.x, relevances(self.kernel, x.size(1)))
+            search = NeighborSearch(rows.x, fitted.relevances)
             self._posterior = local = NeighborPosterior(self.kernel, x, y, noises, search, plan.size, JITTER_TRIES)
             scored = np.sort(np.random.default_rng(0).permutation(len(x))[: plan.scored])
             left_out = local.left_out(torch.tensor(scored, device=x.device), groups)
@@ -85,12 +85,16 @@ class Member:
         elif isinstance(self._posterior, NeighborPosterior):
             mean, result = self._posterior.predict(x, spread)
         else:
-            cross, prior = lazy_matrix(self.kernel, x, self.centers), lazy_matrix(self.kernel, x, x)
+            cross, prior = self._covariances(x, with_prior=spread is not None)
             mean, result = self._posterior.predict(cross, prior, spread, SolverOptions.from_settings())
             mean += self.model.mean_module.constant
             if result is not None:
                 (result if spread == "variance" else result.diagonal()).clamp_min_(0)
         return Moments(mean.cpu().numpy(), None if result is None else result.cpu().numpy())
+
+    @cached_property
+    def _covariances(self) -> FixedSide:
+        return FixedSide(self.kernel, self.centers)
 
     @cached_property
     def _flow(self) -> GradientFlow:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,9 +24,9 @@ from .._support.reporting import NO_BARS
 from ._base import check_device, forget_fit, keeping_earlier_fit, named_relevances
 from ._encoding import TableEncoding
 from ._ensemble import Gaussian
-from ._features import SoftValue
+from ._features import SoftValue, features_of
 from ._hyperparameters import KernelFit, Settings, draw_subset
-from ._kernels import KernelLike, build_kernels, detail_for
+from ._kernels import KernelLike, detail_for, kernels_for
 from ._outcomes import Outcomes, Residuals, shared_value
 from ._routes import (
     FEW_ROWS,
@@ -37,15 +37,13 @@ from ._routes import (
     check_matrix_free,
     check_subset,
     choose_route,
-    is_costly,
 )
-from ._rows import Measurements
+from ._rows import Measurements, Observed
 from ._standardizer import Standardizer, varies
 from ._table import (
     Array,
     Column,
     Mask,
-    Places,
     read_amounts,
     read_groups,
     read_numbers,
@@ -55,10 +53,7 @@ from ._table import (
 )
 from ._training import train
 from ._transform_choice import TransformName, choose_transform
-from ._trial import Prepared, Trial
-
-#: Each row's target, weight, known noise and group.
-OfRows: TypeAlias = tuple[Array, Array, Array, Places | None]
+from ._trial import Prepared, best_trial
 
 
 class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
@@ -150,10 +145,10 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
             target = read_numbers("The target y", y, rows)
             weights = read_weights(sample_weight, rows)
             known = read_amounts("noise_variance", 0.0 if noise_variance is None else noise_variance, rows)
-            kept, numbers = np.flatnonzero(weights), read_groups(groups, weights > 0)
-            columns = [each.select(kept) for each in columns]
+            kept = np.flatnonzero(weights)
+            observed = Observed(target[kept], weights[kept], known[kept], read_groups(groups, weights > 0))
             with full_precision(check_device(self.device)):
-                is_distrusted = self._fit(columns, target[kept], weights[kept], known[kept], numbers)
+                is_distrusted = self._fit([each.select(kept) for each in columns], observed)
             self.distrusted_rows_ = kept[is_distrusted]
         return self
 
@@ -275,15 +270,11 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.multi_output = True
         return tags
 
-    def _fit(self, columns: list[Column], y: Array, weights: Array, known: Array, groups: Places | None) -> Mask:
+    def _fit(self, columns: list[Column], observed: Observed) -> Mask:
         """Returns whether each row is distrusted."""
         inducing, random = check_count("num_inducing", self.num_inducing), check_random_state(self.random_state)
-        self._encoding, measured, subset, kernels, shared = self._prepare(columns, (y, weights, known, groups), random)
-        settings = [shared] * len(kernels)
-        if self.kernel is None:
-            # Steps are level beyond the data. Without them the stationary kernel returns to the mean, and adds doubt.
-            settings[-1] = settings[-1]._replace(factors=np.where(self._encoding.even_features, 1.0, 1e-6))
-        models = list(map(KernelFit, kernels, settings))
+        self._encoding, measured, subset, kernels, settings = self._prepare(columns, observed, random)
+        models = [KernelFit(kernel, settings) for kernel in kernels]
         transform = choose_transform(self.target_transform, measured, models[0], random)
         y, known = measured.y, measured.known
         z, known = (y, known) if transform is None else (transform(y), known * transform.slope(y) ** 2)
@@ -291,7 +282,7 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         measured = measured._replace(y=target(z), known=known / target.scale / target.scale)
         atom = shared_value(y, measured.counts)
         ensemble, found, is_distrusted = train(models, measured, y == atom, subset, RoutePlan.of(self.route_, inducing))
-        if groups is not None:
+        if observed.groups is not None:
             ensemble = replace(ensemble, repeats={})
         self._ensemble = ensemble if self.calibrate else replace(ensemble, factor=None)
 
@@ -309,14 +300,14 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         self.n_iter_ = max(model.iterations for model in models)
         return is_distrusted[measured.of_table]
 
-    def _prepare(self, columns: list[Column], of_rows: OfRows, random: np.random.RandomState) -> Prepared:
+    def _prepare(self, columns: list[Column], observed: Observed, random: np.random.RandomState) -> Prepared:
         """Encodes the table, and sets ``route_``."""
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
         check_large_table(self.route, self.kernel, columns, self.num_inducing, device := check_device(self.device))
         encoding = TableEncoding.of(columns, detail_for(self.kernel, len(columns)))
-        measured = Measurements.of(encoding(columns), *of_rows, encoding.even_features)
+        measured = Measurements.of(encoding(columns), observed, encoding.even_features)
         rows, parts = len(measured.x), encoding.part_of_each_feature
-        subset, kernels = draw_subset(measured.groups, subset_size, random), build_kernels(self.kernel, len(parts))
+        subset, kernels = draw_subset(measured.groups, subset_size, random), kernels_for(self.kernel, encoding)
         check_subset(kernels, len(subset), device)
         chosen = Prepared(encoding, measured, subset, kernels, Settings(max_iter, self.progress, device, parts))
         self.route_ = choose_route(self.route, kernels, rows, self.num_inducing, device)
@@ -324,29 +315,28 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
             for kernel in kernels:
                 check_matrix_free(kernel, torch.tensor(measured.x[:2], device=device))
         elif rows > FEW_ROWS:
-            trial = Trial(chosen)
-            # Steps can take most of the time, and many rows often do as well without them.
-            if not (encoding.even_features.all() or trial.beats(plain := Trial(chosen.without_steps(self.kernel)))):
-                trial, chosen = plain, plain.prepared
-            if self.route == "auto" and is_costly(self.route_, rows, device) and not trial.needs_far_rows():
+            chosen = (trial := best_trial(chosen, self.kernel)).prepared
+            is_costly = self.route_ == "sparse" or (self.route_ == "exact" and device.type == "cpu")
+            if self.route == "auto" and is_costly and not trial.needs_far_rows():
                 self.route_ = "neighbors"
         return chosen
 
     def _gaussian(self, X: ArrayLike, spread: Spread, t: float | None) -> Gaussian:
         """Of the transformed target."""
         check_is_fitted(self)
-        x = self._encoding(read_table(self, X, reset=False))
+        cells = self._encoding.cells(read_table(self, X, reset=False))
         if t is not None:
             t = t if np.ndim(t) == 0 and t == np.inf else check_number("t", t, allow_zero=True)
             if self.route_ == "sparse":
                 raise ValueError("The sparse route has no training time. Fit with route='exact' or 'matrix_free'.")
         if spread == "covariance":
-            centers = len(self._ensemble.members[0].centers)
-            centers = min(centers, NEIGHBORS * len(x)) if self.route_ == "neighbors" else centers
-            needed = 8 * len(x) * ((2 * len(self.weights_) + 4) * len(x) + 4 * centers)
-            require_memory(needed, torch.device("cpu"), f"The covariance of {len(x)} rows", "Use return_std=True.")
+            rows, centers = len(cells), len(self._ensemble.members[0].centers)
+            centers = min(centers, NEIGHBORS * rows) if self.route_ == "neighbors" else centers
+            needed = 8 * rows * ((2 * len(self.weights_) + 4) * rows + 4 * centers)
+            require_memory(needed, torch.device("cpu"), f"The covariance of {rows} rows", "Use return_std=True.")
+        x, trends = features_of(self._encoding.parts, cells), self._encoding.trends(cells) if spread else None
         with BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress):
-            mean, signal, noise = self._ensemble.predict(x, spread, t)
+            mean, signal, noise = self._ensemble.predict(x, spread, t, trends)
         center, scale = self._target.center, self._target.scale
         return Gaussian(center + scale * mean, None if signal is None else signal * scale**2, noise * scale**2)
 

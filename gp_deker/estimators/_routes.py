@@ -20,8 +20,6 @@ Route = Literal["auto", "exact", "matrix_free", "sparse", "neighbors"]
 
 # Beyond this a Cholesky factorisation and its inverse take minutes on a CPU, however much memory it has.
 _MAX_EXACT_ROWS_ON_A_CPU = 20_000
-# Up to this many they take about a minute for each kernel.
-_QUICK_EXACT_ROWS_ON_A_CPU = 12_000
 #: Hyperparameters are fitted on up to this many blocks of rows.
 BLOCKS = 3
 #: Beyond this many rows, trials cost little beside the fit.
@@ -82,11 +80,6 @@ def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: i
     what = f"route={route!r} with {rows} rows and {count} kernel(s)"
     require_memory(8 * numbers[route], device, what, _REMEDIES[route])
     return route
-
-
-def is_costly(route: Route, rows: int, device: torch.device) -> bool:
-    """Whether neighbours should take its place, if they predict about as well."""
-    return route == "sparse" or (route == "exact" and device.type == "cpu" and rows > _QUICK_EXACT_ROWS_ON_A_CPU)
 
 
 def check_large_table(route: Route, kernel: Any, columns: list[Column], inducing: int, device: torch.device) -> None:

@@ -19,6 +19,23 @@ _DIMENSIONS = 6
 _HALF_TRUSTED = 4
 
 
+class Noise(NamedTuple):
+    """Two variances."""
+
+    #: Of each measurement by itself.
+    own: float
+    #: Of what the rows of a group have in common.
+    shared: float
+
+    @property
+    def total(self) -> float:
+        return self.own + self.shared
+
+    @classmethod
+    def mixed(cls, weights: Array, noises: "list[Noise]") -> "Noise":
+        return cls(*(weights @ np.array(noises)))
+
+
 class DistinctRows(NamedTuple):
     """Distinct inputs, each with the weighted mean of its targets."""
 
@@ -42,9 +59,20 @@ class DistinctRows(NamedTuple):
         freedom = self.counts - 1
         return usual * (self.scatter / freedom.clip(1) / usual).clip(1e-3) ** (freedom / (freedom + _HALF_TRUSTED))
 
-    def noises(self, own: float, shared: float) -> Array:
+    def noises(self, noise: Noise) -> Array:
         """Independent noises under which each group's mean has its right variance."""
-        return (own + shared * self.counts * np.bincount(self.groups)[self.groups]) / self.weights + self.known
+        sizes = self.counts * np.bincount(self.groups)[self.groups]
+        return (noise.own + noise.shared * sizes) / self.weights + self.known
+
+
+class Observed(NamedTuple):
+    """What the user gave for each row of a table, beside its cells."""
+
+    #: Targets, or the numbers of classes.
+    y: Array
+    weights: Array
+    known: Array
+    groups: Places | None
 
 
 class Measurements(NamedTuple):
@@ -64,12 +92,9 @@ class Measurements(NamedTuple):
     of_table: Places
 
     @classmethod
-    def of(
-        cls, x: Array, y: Array, weights: Array, known: Array, groups: Places | None, even: Mask | None
-    ) -> "Measurements":
-        """:param y: Targets, or the numbers of classes.
-        :param even: The features on whose scale rows can count as near. Only a table has such.
-        """
+    def of(cls, x: Array, observed: Observed, even: Mask | None) -> "Measurements":
+        """:param even: The features on whose scale rows can count as near. Only a table has such."""
+        y, weights, known, groups = observed
         is_discrete = 2 * len(np.unique(y)) < len(equal_rows(x, y).first)
         if groups is None and even is None:
             groups = equal_rows(x).labels

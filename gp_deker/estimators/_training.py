@@ -11,7 +11,7 @@ from ._features import SoftValue
 from ._hyperparameters import KernelFit
 from ._member import Member
 from ._routes import RoutePlan
-from ._rows import DistinctRows, Measurements, keys_of, snapped
+from ._rows import DistinctRows, Measurements, Noise, keys_of, snapped
 from ._table import Array, Mask, Places
 
 # The first kernel is fitted again while the wild rows or the weights change, up to this many times.
@@ -45,14 +45,13 @@ def train(models: list[KernelFit], measured: Measurements, is_atom: Mask, subset
         model.fit(rows, subset, models[0], is_local=plan.route == "neighbors")
     members = [Member(model, rows, x, plan) for model in models]
     found = assess(models, members, measured, is_atom, judged)
-    own, shared = found.weights @ np.array([model.noise for model in models])
+    noise = Noise.mixed(found.weights, [model.noise for model in models])
     familiar = [
-        np.quantile(np.asarray(member.left_out_moments().spread), _FAMILIAR) + 0.1 * sum(model.noise)
+        np.quantile(np.asarray(member.left_out_moments().spread), _FAMILIAR) + 0.1 * model.noise.total
         for model, member in zip(models, members, strict=True)
     ]
-    noise = own + shared + float(np.median(rows.known))
-    repeats = _repeats(measured.merged(y, judged.trust), own, shared)
-    mixture = Mixture(members, found.weights, noise, repeats, found.factor, np.array(familiar))
+    typical, repeats = noise.total + float(np.median(rows.known)), _repeats(measured.merged(y, judged.trust), noise)
+    mixture = Mixture(members, found.weights, typical, repeats, found.factor, np.array(familiar))
     return Trained(mixture, found, judged.is_wild)
 
 
@@ -91,10 +90,10 @@ def _weight_factors(found: Assessment, measured: Measurements, model: KernelFit,
     return 1 / (loudness[measured.rows] + further)
 
 
-def _repeats(rows: DistinctRows, own: float, shared: float) -> dict[bytes, Repeat]:
+def _repeats(rows: DistinctRows, noise: Noise) -> dict[bytes, Repeat]:
     rows = rows.select(np.flatnonzero(rows.counts > 1))
-    noises = rows.own_noises(own)
-    pulls = shared / (shared + noises / rows.counts)
+    noises = rows.own_noises(noise.own)
+    pulls = noise.shared / (noise.shared + noises / rows.counts)
     return dict(
         zip(keys_of(snapped(rows.x)), map(Repeat, rows.y[:, 0], pulls, noises / rows.weights, noises), strict=True)
     )

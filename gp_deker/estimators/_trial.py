@@ -2,15 +2,15 @@
 
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from gpytorch.kernels import ScaleKernel
 
 from ._encoding import TableEncoding
-from ._features import SoftValue, Steps
+from ._features import SoftValue
 from ._hyperparameters import KernelFit, Settings
-from ._kernels import build_kernels
+from ._kernels import KernelChoice, kernels_for
 from ._member import Member
 from ._routes import NEIGHBORS, RoutePlan
 from ._rows import Measurements
@@ -28,18 +28,12 @@ class Prepared(NamedTuple):
     kernels: list[ScaleKernel]
     settings: Settings
 
-    def without_steps(self, choice: Any) -> "Prepared":
+    def without_steps(self, choice: KernelChoice) -> "Prepared":
         """:param choice: The user's kernels."""
-        encoding = replace(
-            self.encoding, parts=[each for each in self.encoding.parts if not isinstance(each.view, Steps)]
-        )
-        measured, parts = (
-            self.measured._replace(x=self.measured.x[:, self.encoding.even_features]),
-            encoding.part_of_each_feature,
-        )
-        return Prepared(
-            encoding, measured, self.subset, build_kernels(choice, len(parts)), self.settings._replace(parts=parts)
-        )
+        encoding = replace(self.encoding, parts=[part for part in self.encoding.parts if not part.has_steps])
+        measured = self.measured._replace(x=self.measured.x[:, self.encoding.even_features])
+        settings = self.settings._replace(parts=encoding.part_of_each_feature)
+        return Prepared(encoding, measured, self.subset, kernels_for(choice, encoding), settings)
 
 
 class Trial:
@@ -53,17 +47,22 @@ class Trial:
         for model in [models[0], *models]:
             model.fit(self._rows, prepared.subset, models[0], is_local=True)
         errors = [self._error_of(model, NEIGHBORS) for model in models]
-        self._error, self._best = min(errors), models[errors.index(min(errors))]
-
-    def beats(self, cheaper: "Trial") -> bool:
-        return self._error < (1 - _LEAST_GAIN) * cheaper._error
+        self.error, self._best = min(errors), models[errors.index(min(errors))]
 
     def needs_far_rows(self) -> bool:
         """A smooth target gains from all rows. For a rough one the nearest say nearly everything."""
-        return self._error_of(self._best, 4 * NEIGHBORS) < (1 - _LEAST_GAIN) * self._error
+        return self._error_of(self._best, 4 * NEIGHBORS) < (1 - _LEAST_GAIN) * self.error
 
     def _error_of(self, model: KernelFit, neighbors: int) -> float:
         x = torch.from_numpy(self._rows.x).to(self.prepared.settings.device)
-        return float(
-            Member(model, self._rows, x, RoutePlan("neighbors", neighbors, _TRIED)).left_out.error.abs().mean()
-        )
+        member = Member(model, self._rows, x, RoutePlan("neighbors", neighbors, _TRIED))
+        return float(member.left_out.error.abs().mean())
+
+
+def best_trial(prepared: Prepared, choice: KernelChoice) -> Trial:
+    """Steps can take most of the time, and many rows often do as well without them."""
+    plain = Trial(prepared.without_steps(choice))
+    if prepared.encoding.even_features.all() or plain.error**2 < prepared.settings.noise_floor:
+        return plain
+    stepped = Trial(prepared)
+    return stepped if stepped.error < (1 - _LEAST_GAIN) * plain.error else plain

@@ -107,7 +107,7 @@ def patients(count, seed):
 
 @pytest.mark.parametrize("route", ["exact", "sparse"])
 def test_intervals_hold_for_new_groups(route):
-    (test, fresh, _), tables = patients(300, 9), [patients(50, seed) for seed in range(3)]
+    (test, fresh, _), tables = patients(300, 9), [patients(50, seed) for seed in range(8)]
     fits = [quick(route=route).fit(x, y, groups=[f"patient {each}" for each in groups]) for x, y, groups in tables]
     assert 0.92 < np.mean([covered(each, test, fresh) for each in fits]) < 0.98
     assert covered(quick().fit(*tables[0][:2]), test, fresh) < 0.9

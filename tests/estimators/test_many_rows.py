@@ -72,7 +72,6 @@ def test_neighbours_find_the_relevant_columns_and_are_calibrated(kernel):
 
 def test_auto_takes_neighbours_unless_far_rows_help(monkeypatch):
     monkeypatch.setattr(_regressor, "FEW_ROWS", 1000)
-    monkeypatch.setattr("gp_deker.estimators._routes._QUICK_EXACT_ROWS_ON_A_CPU", 1000)
     x, noise = table(1500, 8)[0], np.random.default_rng(1).normal(size=1500)
     rough, smooth = np.cumsum(table(1500, 2, 2)[0][:, 0])[x[:, 0].argsort().argsort()], x.sum(1) + np.abs(x).sum(1)
     assert quick().fit(x[:, :2], rough + 0.1 * noise).route_ == "neighbors"

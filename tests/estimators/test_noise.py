@@ -14,7 +14,7 @@ from gp_deker._solvers.posterior import CholeskyPosterior, InducingPosterior, It
 from gp_deker._support.settings import SolverOptions
 from gp_deker.estimators import InfiniteWidthRegressor
 from gp_deker.estimators._hyperparameters import KernelFit, Settings
-from gp_deker.estimators._rows import Measurements
+from gp_deker.estimators._rows import Measurements, Observed
 from gp_deker.metrics import coverage
 
 from ..support import dense
@@ -98,7 +98,7 @@ def test_equal_counts_are_not_taken_for_copies():
 def test_merging_changes_the_likelihood_by_a_constant():
     x, _ = table(20)
     x, y = np.concatenate([x, x[:12], x[:3]]), np.random.default_rng(1).normal(size=35)
-    measured = Measurements.of(x, y, np.ones(35), np.zeros(35), None, None)
+    measured = Measurements.of(x, Observed(y, np.ones(35), np.zeros(35), None), None)
     model = KernelFit(ScaleKernel(NNGPKernel(1)), Settings(200, False, torch.device("cpu"), np.arange(3)))
     model.fit(merged := measured.merged(y), np.arange(20))
 
@@ -203,5 +203,5 @@ def test_a_fit_starts_at_the_targets_variance_beside_a_nearly_constant_feature(m
         ScaleKernel(NNGPKernel(1, ard_num_dims=3)), Settings(200, False, torch.device("cpu"), np.arange(3))
     )
     monkeypatch.setattr(model, "_search", lambda blocks: True)
-    model.fit(Measurements.of(x, y, np.ones(30), np.zeros(30), None, None).merged(y), np.arange(30))
+    model.fit(Measurements.of(x, Observed(y, np.ones(30), np.zeros(30), None), None).merged(y), np.arange(30))
     assert dense(model.kernel, torch.tensor(x)).diag().mean().item() == pytest.approx(1, rel=0.01)

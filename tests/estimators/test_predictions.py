@@ -12,6 +12,7 @@ from scipy.stats import norm
 from gp_deker import NNGPKernel
 from gp_deker.estimators import InfiniteWidthRegressor, _routes
 from gp_deker.estimators._ensemble import stacking_weights
+from gp_deker.estimators._features import Steps
 from gp_deker.metrics import coverage, log_likelihood
 
 from ..support import GP, OLDER_GPYTORCH, dense
@@ -119,8 +120,8 @@ def test_means_and_variances_share_the_columns_between_test_and_training_rows(t,
         return result
 
     monkeypatch.setattr(NNGPKernel, "forward", recording)
-    regressor.predict(table(7, seed=1)[0], return_std=True, t=t)
-    assert shapes.count((7, 30)) + shapes.count((30, 7)) == 1
+    regressor.predict(table(17, seed=1)[0], return_std=True, t=t)
+    assert shapes.count((17, 30)) + shapes.count((30, 17)) == 1
 
 
 def test_bad_requests(default):
@@ -182,6 +183,33 @@ def test_intervals_hold_beyond_the_data(rows):
         y, fresh = (function(each[:, 0]) + 0.1 * rng.normal(size=len(each)) for each in (x, test))
         covered.append(coverage(InfiniteWidthRegressor().fit(x, y).predict(test, return_std=True), fresh))
     assert min(covered) >= 0.85
+
+
+def test_steps_with_their_trend_go_on_as_the_value_does_for_one_more_range():
+    steps, cells = Steps.of(np.r_[-1, np.linspace(0, 1, 50) ** 2, 3]), np.linspace(-9, 11, 41)
+    value = -1 + (steps(cells) + steps.trend(cells)) @ (steps.high - steps.low)
+    np.testing.assert_allclose(value, cells.clip(-5, 7), atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_intervals_allow_for_the_slope_that_a_few_rows_end_with(seed):
+    x, beyond = np.linspace(-3, 3, 30)[:, None], np.array([[-4.0], [4.0]])
+    y = x[:, 0] * np.sin(x[:, 0]) - 1 + 0.1 * np.random.default_rng(seed).normal(size=30)
+    straight_on = 3 * np.sin(3) - 1 + np.sin(3) + 3 * np.cos(3)
+    assert (InfiniteWidthRegressor().fit(x, y).predict_interval(beyond)[0] < straight_on).all()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_stationary_kernel_finds_a_wave_that_steps_can_follow_too(seed):
+    x = (rng := np.random.default_rng(seed)).uniform(-3, 3, (100, 1))
+    assert InfiniteWidthRegressor().fit(x, np.sin(3 * x[:, 0]) + 0.1 * rng.normal(size=100)).weights_[-1] > 0.3
+
+
+@pytest.mark.parametrize("kernel", [None, NNGPKernel(2, active_dims=(0, 2)), NNGPKernel(1, origin=0.5), MaternKernel])
+def test_one_row_alone_is_predicted_as_among_many(kernel):
+    regressor = InfiniteWidthRegressor(kernel).fit(*table(40))
+    alone = [regressor.predict(row[None], return_std=True) for row in 2 * TEST]
+    np.testing.assert_allclose(np.hstack(alone), regressor.predict(2 * TEST, return_std=True), rtol=1e-7)
 
 
 def test_the_route_goes_by_size_or_by_the_kernel(monkeypatch):
