@@ -15,7 +15,16 @@ from botorch.exceptions import OptimizationWarning
 from botorch.models import SingleTaskGP
 from botorch.models.kernels import InfiniteWidthBNNKernel
 from botorch.optim import optimize_acqf
-from botorch.test_functions import Ackley, Griewank, Hartmann, Levy, Rosenbrock, StyblinskiTang, SyntheticTestFunction
+from botorch.test_functions import (
+    Ackley,
+    Griewank,
+    Hartmann,
+    Levy,
+    Powell,
+    Rosenbrock,
+    StyblinskiTang,
+    SyntheticTestFunction,
+)
 from gpytorch import ExactMarginalLogLikelihood
 from gpytorch.kernels import ScaleKernel
 from measure import describe_machine, print_table
@@ -74,6 +83,9 @@ PROBLEMS: dict[str, Callable[[int], Problem]] = {
     "Rosenbrock-4": lambda seed: shifted(Rosenbrock(4), seed),
     "Styblinski-Tang-8": lambda seed: shifted(StyblinskiTang(8), seed, 0.1),
     "Griewank-30": lambda seed: shifted(Griewank(30), seed),
+    "Griewank-8": lambda seed: shifted(Griewank(8), seed),
+    "Styblinski-Tang-5": lambda seed: shifted(StyblinskiTang(5), seed, 0.1),
+    "Powell-8": lambda seed: shifted(Powell(8), seed),
 }
 #: None stands for BoTorch's default, an RBF kernel with a prior on its lengthscales.
 KERNELS = {
