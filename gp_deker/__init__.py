@@ -16,7 +16,7 @@ from ._saved import publish as _publish
 from ._support.settings import move_defaults as _move_defaults
 from .kernels import DEKERKernel, EmpiricalNTKernel, MonteCarloKernel, NNGPKernel, NTKernel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DEKERKernel",
     "EmpiricalNTKernel",

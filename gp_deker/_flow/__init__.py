@@ -30,8 +30,9 @@ class GradientFlow(Saved):
     whatever the model's dtype.
 
     :param model: An ``ExactGP``. Targets of shape ``(outputs, n)`` share the kernel and its decomposition.
-    :param train: ``"all"`` trains every layer, and needs an :class:`NNGPKernel` or an :class:`NTKernel`, bare or
-        scaled. ``"readout"`` trains the last layer, takes any kernel, and ends at the GP posterior.
+    :param train: ``"all"`` trains every layer, and needs an :class:`NNGPKernel`, an :class:`NTKernel` or a
+        :class:`MonteCarloKernel`, bare or scaled. ``"readout"`` trains the last layer, takes any kernel, and without
+        skip connections ends at the GP posterior.
     :param learning_rate: η. Continuous time enters only as ``η·t``.
     :param noise: The variance added to the training covariances, in place of the likelihood's: one number, or one
         for each training point. 0 gives noise-free training.

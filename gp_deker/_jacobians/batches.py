@@ -24,6 +24,11 @@ def rows_of(x: Batch, rows: slice | list[int]) -> Batch:
     return map_batch(lambda each: each[rows], x)
 
 
+def three_rows(x: Batch) -> Batch:
+    """The first, the middle and the last, on which a module is tried."""
+    return rows_of(x, [0, row_count(x) // 2, -1])
+
+
 def split_batch(x: Batch, size: int) -> list[Batch]:
     return [rows_of(x, slice(start, start + size)) for start in range(0, row_count(x), size)]
 

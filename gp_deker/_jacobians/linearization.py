@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._support.autograd import outside_inference_mode
 from .._support.module_copies import copy_for_prediction, copy_of, in_place_of, tensors_of
-from .batches import Batch, map_batch, row_count, rows_of
+from .batches import Batch, map_batch, row_count, rows_of, three_rows
 from .calls import Calls
 
 
@@ -98,7 +98,7 @@ class Linearization:
 
     def check_is_function_of_row(self, x: Batch, repeats: int = 1) -> None:
         """The output for a row must depend on nothing but that row and the known tensors. It tries three rows."""
-        rows = map_batch(Tensor.detach, rows_of(x, [0, -1, row_count(x) // 2]))
+        rows = map_batch(Tensor.detach, three_rows(x))
         # A layer of zeros would hide what happens before it from the output, but not from the Jacobian.
         zeros = {name: each for name, each in self.trained_tensors.items() if not each.any()}
         changed = {name: torch.arange(1, t.numel() + 1).sin().to(t).view(t.shape) / 10 for name, t in zeros.items()}

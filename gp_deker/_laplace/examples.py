@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._jacobians.batches import layout_of, row_count, rows_of
+from .._jacobians.batches import layout_of, rows_of, three_rows
 from .._jacobians.factors import Jacobian
 from .._jacobians.products import NUMBERS_KEPT
 from .._support.reporting import Progress
@@ -43,7 +43,7 @@ class Examples:
         for x, y in rows:
             plan = plans[layout_of(x)] = network.plan(x)
             if not self.count:
-                likelihood.check_module(network, rows_of(x, [0, row_count(x) // 2, -1]))
+                likelihood.check_module(network, three_rows(x))
             likelihood.targets(y, plan.output_shape)
             self.count += len(y)
         if not self.count:

@@ -9,7 +9,7 @@ import torch
 from linear_operator.utils.errors import NanError
 from torch import Tensor, nn
 
-from .._jacobians.batches import Batch, map_batch, row_count, rows_of, split_batch, tensors_in
+from .._jacobians.batches import Batch, map_batch, split_batch, tensors_in, three_rows
 from .._jacobians.differentiator import Differentiator, Plan, check_jacobian_is_finite
 from .._jacobians.factors import Jacobian
 from .._jacobians.linearization import Linearization, ModuleSnapshot
@@ -70,7 +70,7 @@ class TrainedNetwork:
         return copy_of(self._skeleton, lambda t: in_place_of(t, self._tensors[names[id(t)]]) if id(t) in names else t)
 
     def plan(self, x: Batch) -> Plan:
-        some = self.prepared(rows_of(x, [0, row_count(x) // 2, -1]))
+        some = self.prepared(three_rows(x))
         with _naming_the_inputs(some):
             if self._differentiator is None:
                 self._differentiator = Differentiator(self.linearization, some)

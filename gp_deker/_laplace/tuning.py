@@ -84,8 +84,7 @@ def tune_classification(curvature: Curvature, training: Examples, held_out: Exam
         rows = (_Scored(block.outputs, curvature.project(block.jacobian), block.y) for block in blocks)
     count, losses = 0, torch.zeros_like(precisions)
     for logits, projection, labels in rows:
-        predictions = log_probabilities(logits, logit_variances(curvature, projection, precisions))
-        losses -= predictions.take_along_dim(labels.view(1, -1, 1), -1).sum((1, 2))
+        losses += _log_losses(logits, logit_variances(curvature, projection, precisions), labels)
         count += len(labels)
     return float(precisions[_best_near(by_evidence, losses / count)])
 
@@ -96,9 +95,13 @@ def tune_temperature(curvature: Curvature, held_out: Examples, precision: float)
     losses = _TEMPERATURE_COST * (temperatures > 1).to(temperatures)
     for block in held_out.blocks("temperature"):
         variances = logit_variances(curvature, curvature.project(block.jacobian), temperatures.new_tensor([precision]))
-        predictions = log_probabilities(block.outputs / temperatures.view(-1, 1, 1), variances)
-        losses -= predictions.take_along_dim(block.y.view(1, -1, 1), -1).sum((1, 2))
+        losses += _log_losses(block.outputs / temperatures.view(-1, 1, 1), variances, block.y)
     return float(temperatures[losses.argmin()])
+
+
+def _log_losses(logits: Tensor, variances: Tensor, labels: Tensor) -> Tensor:
+    """Summed over the rows, for each candidate along the first dimension."""
+    return -log_probabilities(logits, variances).take_along_dim(labels.view(1, -1, 1), -1).sum((1, 2))
 
 
 class _Scored(NamedTuple):

@@ -52,9 +52,7 @@ class Expression:
 
     def slope(self) -> float | None:
         """c, if the function is ``c·z``."""
-        z = _probe()
-        slopes = self(z) / z
-        return float(slopes[0]) if torch.allclose(slopes, slopes[0], rtol=1e-14, atol=0) else None
+        return line.slope if (line := self.line()) is not None and not line.intercept else None
 
     def line(self) -> "Line | None":
         """Its coefficients, if the function is ``a·z + b``."""
