@@ -1,4 +1,14 @@
-"""Tsuchida and Ong, appendix J.2: kernel ridge regression on a grid, beside a DEKER fitted by marginal likelihood."""
+"""Tsuchida and Ong, appendix J.2: kernel ridge regression on a grid, beside a DEKER fitted by marginal likelihood.
+
+On each split, a grid column takes the setting with the least leave-one-out error on the training rows. The grid is the
+paper's without what repeats or is degenerate: negative biases give the same kernels as positive ones, and without data
+a fixed point ignores the inputs. That leaves the DEKER 864 Gram matrices to choose from, each network 48 and RBF 24.
+
+A fitted column is ScaleKernel(DEKERKernel()) with a constant mean, after fit. Targets are centred on the training rows.
+Inputs are standardised over all rows, test inputs included, so that one inverse gives all splits' errors.
+
+The folder holds yacht.npz, energy.npz and concrete.npz. Diabetes comes with scikit-learn.
+"""
 
 import argparse
 import itertools
