@@ -20,7 +20,6 @@ parser.add_argument("--quick", action="store_true", help="little training, to ch
 parser.add_argument("--output", default="error_bars.png", help="where to save the picture")
 options, _ = parser.parse_known_args()
 torch.manual_seed(0)
-_, (left, right) = pyplot.subplots(1, 2, figsize=(9.5, 3.4), layout="constrained")
 
 
 def train(net: nn.Module, loss: nn.Module, x: torch.Tensor, y: torch.Tensor) -> None:
@@ -41,19 +40,11 @@ train(net, nn.MSELoss(), x, y)
 # %%
 # The network stays the prediction, and gets a spread.
 laplace = LinearizedLaplace(net, "regression").fit(x, y)
-prediction = laplace.predict(x_test)
+prediction, draws = laplace.predict(x_test), laplace.sample(x_test, 5)[..., 0].T
 mean, std = prediction.mean[:, 0], prediction.stddev[:, 0]
 noise_alone = mean, (net(x) - y).detach().std().expand(len(x_test))
 print(f"95% intervals cover {coverage(prediction, y_test[:, 0]):.0%} of the test targets.")
 print(f"Those from the training error alone cover {coverage(noise_alone, y_test[:, 0]):.0%}.")
-
-left.fill_between(x_test[:, 0], mean - 1.96 * std, mean + 1.96 * std, alpha=0.2, label="95% interval")
-left.plot(x_test, laplace.sample(x_test, 5)[..., 0].T, "C0", linewidth=0.5)
-left.plot(x_test, mean, "C0", label="network, and 5 draws")
-left.plot(x_test, y_test, ".", color="0.6", markersize=2, label="test")
-left.plot(x, y, "k.", markersize=4, label="training")
-left.set(xlabel="input", ylabel="target")
-left.legend(fontsize="small")
 
 # %%
 # A small CNN learns scikit-learn's digits. Some held-out images choose its prior.
@@ -75,6 +66,15 @@ for angle in angles.deg2rad():
     turned = nn.functional.grid_sample(images, grid, align_corners=False)
     own, ours = cnn(turned).detach().softmax(1), laplace.predict_proba(turned)
     rows.append([each.mean().item() for each in (own.amax(1), ours.amax(1), (ours.argmax(1) == labels).float())])
+
+_, (left, right) = pyplot.subplots(1, 2, figsize=(9.5, 3.4), layout="constrained")
+left.fill_between(x_test[:, 0], mean - 1.96 * std, mean + 1.96 * std, alpha=0.2, label="95% interval")
+left.plot(x_test, draws, "C0", linewidth=0.5)
+left.plot(x_test, mean, "C0", label="network, and 5 draws")
+left.plot(x_test, y_test, ".", color="0.6", markersize=2, label="test")
+left.plot(x, y, "k.", markersize=4, label="training")
+left.set(xlabel="input", ylabel="target")
+left.legend(fontsize="small")
 right.plot(angles, rows, marker=".", label=["the network's confidence", "with LinearizedLaplace", "accuracy"])
 right.set(xlabel="degrees that the digits are turned", ylim=(0, 1.02))
 right.legend(fontsize="small")

@@ -69,8 +69,8 @@ for (color, width), momentum in product(enumerate(widths), (0.0, 0.8)):
     print(f"{label:26} gap", *(f"{each:5.1%}" for each in gap), " spread", *(f"{each:4.2f}" for each in spread))
     for ax, values in zip(axes, (100 * gap, spread), strict=True):
         ax.plot(steps, values, color=f"C{color}", linestyle="--" if momentum else "-", marker=".", label=label)
-axes[0].set(xscale="log", xlabel="steps", ylabel="gap in the mean, % of the targets' deviation", ylim=0)
-axes[1].set(xscale="log", xlabel="steps", ylabel="the ensemble's spread over the flow's")
+axes[0].set(xscale="log", xlabel="steps", ylabel="gap in the mean, % of std(y)", ylim=0)
+axes[1].set(xscale="log", xlabel="steps", ylabel="spread over the flow's")
 axes[1].legend(fontsize="small")
 pyplot.savefig(options.output, dpi=110)
 print(f"Saved {options.output}")
