@@ -18,8 +18,8 @@ from gp_deker.estimators import InfiniteWidthClassifier, InfiniteWidthRegressor
 from gp_deker.metrics import log_likelihood
 
 
-def regressor(x: np.ndarray, y: np.ndarray, test: np.ndarray, fresh: np.ndarray, route: str = "auto") -> str:
-    model = InfiniteWidthRegressor(target_transform=None, route=route).fit(x, y)
+def regressor(x: np.ndarray, y: np.ndarray, test: np.ndarray, fresh: np.ndarray) -> str:
+    model = InfiniteWidthRegressor(target_transform=None).fit(x, y)
     prediction = model.predict(test, return_std=True)
     error = np.sqrt(np.mean((prediction[0] - fresh) ** 2))
     return f"{model.route_}: RMSE {error:.3g}, log-likelihood {log_likelihood(prediction, fresh):.3f}"
@@ -77,7 +77,7 @@ def main() -> None:
     for name in options.sets if options.uci else []:
         jobs += [(name, method, load_split(options.uci, name, 0)) for method in (regressor, catboost)]
     for size in options.rows:
-        jobs.append((size, regressor, [*friedman(size, has_classes=False), "neighbors"]))
+        jobs.append((size, regressor, friedman(size, has_classes=False)))
         jobs.append((size, classifier, friedman(size, has_classes=True)))
     if options.fashion:
         data = fashion(options.fashion)
