@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from linear_operator import settings as operator_settings
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from gp_deker import GradientFlow, NNGPKernel, NTKernel, fit
 
@@ -46,6 +46,22 @@ def test_regressor_fits():
         return quick(route=route, num_inducing=20).fit(x, y).predict(x[:5] + 1, return_std=True)
 
     assert_same_in_threads([partial(job, seed) for seed in range(8)])
+
+
+def test_numpys_threads_rest_during_the_whole_fit():
+    def counts():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["prefix"] == "libscipy_openblas"}
+
+    def kernel(ard_num_dims):
+        seen.update(counts())
+        return NNGPKernel(1, ard_num_dims=ard_num_dims)
+
+    if not counts():
+        pytest.skip("NumPy and SciPy do not bring their own OpenBLAS here")
+    seen = set()
+    with threadpool_limits(2, "blas"):
+        quick(kernel=kernel).fit(*table(40))
+        assert (seen, counts()) == ({1}, {2})
 
 
 @pytest.mark.parametrize("t", [None, 10.0])

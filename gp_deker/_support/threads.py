@@ -35,7 +35,7 @@ class Switch:
 
 @contextlib.contextmanager
 def single_threaded_scipy() -> Iterator[None]:
-    """SciPy's optimiser takes no thread count, and its idle BLAS threads would spin against torch's working ones.
+    """SciPy and NumPy take no thread count, and their idle BLAS threads would spin against torch's working ones.
 
     The limit is process-wide, so one thread at a time sets and lifts it, and the others go on without waiting.
     """

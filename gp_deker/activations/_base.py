@@ -78,7 +78,7 @@ class Activation(Nonlinearity, ABC):
         """``E[φ′(u)·φ′(v)]``."""
 
     def mean(self, std: Tensor) -> Tensor:
-        """``E[φ(u)]``, for a DEKER's canonical link or a module's norms and shifts. By quadrature, unless overridden."""
+        """``E[φ(u)]``, for a DEKER's canonical link or a module's norms and shifts. By default, a quadrature."""
         nodes, weights = hermite_rule(std)
         return (self(std.unsqueeze(-1) * nodes) @ weights).squeeze(-1)
 

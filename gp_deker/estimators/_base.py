@@ -6,26 +6,28 @@ from collections.abc import Hashable, Iterator
 import torch
 from sklearn.base import BaseEstimator
 
+from .._engine.policy import BY_SIZE_ALONE
+from .._support.reporting import NO_BARS
+from .._support.threads import single_threaded_scipy
 from ._encoding import TableEncoding
 from ._table import Array
 
 
 @contextlib.contextmanager
-def keeping_earlier_fit(estimator: BaseEstimator) -> Iterator[None]:
-    """Puts the estimator's attributes back after an error or an interrupt."""
+def fitting(estimator: BaseEstimator) -> Iterator[None]:
+    """Clears an earlier fit, and puts it back after an error or an interrupt."""
     before = dict(vars(estimator))
+    private = "_ensemble", "_column_names", "_rows", "_covariances", "_cells", "_map"
     try:
-        yield
+        for name in before:
+            if name.endswith("_") or name in private:
+                delattr(estimator, name)
+        bars = NO_BARS.on(not estimator.progress)
+        with torch.inference_mode(False), BY_SIZE_ALONE.on(), bars, single_threaded_scipy():
+            yield
     except BaseException:
         estimator.__dict__ = before
         raise
-
-
-def forget_fit(estimator: BaseEstimator) -> None:
-    """An earlier fit may have left attributes that the next does not set."""
-    private = "_ensemble", "_column_names", "_rows", "_covariances", "_cells", "_map"
-    for name in [name for name in vars(estimator) if name.endswith("_") or name in private]:
-        delattr(estimator, name)
 
 
 def check_device(device: str | torch.device) -> torch.device:

@@ -23,7 +23,7 @@ from .._support.reporting import NO_BARS
 from ..kernels._explicit_features import Reader
 from ..kernels._fixed_side import FixedSide
 from ._architectures import ARCHITECTURES, default_architecture, kernel_named
-from ._base import check_device, forget_fit, keeping_earlier_fit, named_relevances
+from ._base import check_device, fitting, named_relevances
 from ._class_features import ClassPlan, ClassRoute, fit_features, route_for
 from ._class_inputs import Inputs, Preparation, as_array, is_convolutional, read_inputs, select, takes_columns
 from ._class_model import ClassModel, LabelledRows
@@ -110,8 +110,7 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         :param sample_weight: A row of weight w counts as w copies of it would.
         :param groups: For each row, a name such as its patient's. Predictions are then for new groups.
         """
-        with keeping_earlier_fit(self), torch.inference_mode(False), BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress):
-            forget_fit(self)
+        with fitting(self):
             inputs, labels = read_inputs(self, X, reset=True), read_labels(y)
             check_consistent_length(inputs[0].cells if isinstance(inputs, list) else inputs, labels)
             kept = (weights := read_weights(sample_weight, len(labels))) > 0

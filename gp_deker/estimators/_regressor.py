@@ -21,7 +21,7 @@ from .._support.checks import check_count, check_number, check_quantiles, deviat
 from .._support.memory import require_memory
 from .._support.precision import full_precision
 from .._support.reporting import NO_BARS
-from ._base import check_device, forget_fit, keeping_earlier_fit, named_relevances
+from ._base import check_device, fitting, named_relevances
 from ._encoding import TableEncoding
 from ._ensemble import Gaussian
 from ._features import SoftValue, features_of
@@ -133,8 +133,7 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         :param noise_variance: Each target's known noise, in its squared units. Further noise is still learned.
         :param groups: For each row, a name such as its patient's. Predictions are then for new groups.
         """
-        with keeping_earlier_fit(self), torch.inference_mode(False), BY_SIZE_ALONE.on(), NO_BARS.on(not self.progress):
-            forget_fit(self)
+        with fitting(self):
             columns, targets = read_table(self, X, reset=True), split_targets(y)
             if len(targets) > 1:
                 pairs = zip(targets, _one_for_each(noise_variance, len(targets)), strict=True)
