@@ -105,7 +105,7 @@ def plot(log: ResultLog, jobs: dict[tuple[str, int], list[str]], path: str) -> N
             curve = ([log[data, n, method][f"{name} {i}"] for i in range(BINS)] for name in ("confidence", "accuracy"))
             ax.plot(*curve, ".-", label=method, color=f"C{list(METHODS).index(method)}")
         ax.set(title=f"{data}, n = {n}", xlabel="confidence", ylabel="accuracy")
-        ax.legend(fontsize="small")
+        ax.legend(fontsize="small", loc="lower right")
     pyplot.savefig(path, dpi=100)
 
 
