@@ -27,6 +27,8 @@ _MOST_EXACT_ROWS, _MOST_EXACT_PIXELS = 8000, 2**23
 _FEW_PIXELS = 2**20
 _EXACT_BYTES = 40
 _LAYERED_RANK, _LANDMARK_RANK = 4096, 1024
+# Few features get large coefficients, which would magnify float32's rounding. Up to this many are cheap in float64.
+_FEW_FEATURES = 2048
 # This many images decide whether mirror images help: they must take this share off the left-out loss.
 _TRIED, _LEAST_GAIN = 2000, 0.01
 
@@ -103,6 +105,8 @@ def fit_features(
     order, places = torch.from_numpy(shuffled), torch.arange(len(shuffled), device="cpu")
     if not has_layered_features(kernel):
         return (chosen := ClassFeatures(LandmarkFeatures(kernel, read(order[:rank])))), chosen(read, places)
+    if rank <= _FEW_FEATURES:
+        kernel.double()
     chosen, mirror = ClassFeatures(LayeredFeatures(kernel, read, order, rank)), _mirror(unscaled(kernel).base)
     if mirror is None:
         return chosen, chosen(read, places)

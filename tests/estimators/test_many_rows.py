@@ -144,3 +144,13 @@ def test_the_classifiers_route_goes_by_size(monkeypatch):
         InfiniteWidthClassifier(route="sparse").fit(TEST[:30], FRESH[:30] > 0.8)
     with pytest.raises(MemoryError, match="Lower the rank"):
         InfiniteWidthClassifier(route="features", rank=10**6).fit(load_digits().images[:30], np.arange(30) % 2)
+
+
+@pytest.mark.parametrize("rank", [16, 256, 1025, 2049])
+def test_an_images_probabilities_do_not_depend_on_its_batch_or_on_rounding(rank):
+    digits = load_digits()
+    classifier = InfiniteWidthClassifier(route="features", rank=rank).fit(digits.images[:200], digits.target[:200])
+    images = digits.images[200:230]
+    jittered = images * (1 + 2e-7 * np.random.default_rng(0).normal(size=images.shape))
+    alone = np.concatenate([classifier.predict_proba(each[None]) for each in jittered])
+    np.testing.assert_allclose(alone, classifier.predict_proba(images), atol=1e-3)

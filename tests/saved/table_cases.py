@@ -41,7 +41,7 @@ CASES = {
         partial(InfiniteWidthClassifier, route="features", rank=16),
         lambda classifier: [classifier.predict_proba(IMAGES[:6] / 2)],
         lambda classifier: classifier.fit(IMAGES, LABELS),
-        1e-3,
+        1e-5,
     ),
     "estimator of classes that recur": Case(
         InfiniteWidthClassifier,
