@@ -1,8 +1,9 @@
 """A tiled matrix times vectors, and the gradient of that, on one process or on several that take tiles in turn."""
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import ClassVar
 
@@ -62,7 +63,7 @@ class Ranks:
     rank: int
     count: int
     # Closing a group in torch 2.5 deadlocks if gloo's thread is left to free the last tensors, so they are kept here.
-    _exchanged: Sequence[Tensor] = ()
+    _exchanged: deque[object] = field(default_factory=lambda: deque(maxlen=4))
 
     #: Not a context variable: on a GPU, autograd runs the backward pass in another thread.
     current: ClassVar["Ranks | None"] = None
@@ -71,7 +72,7 @@ class Ranks:
         """The sum of all ranks' parts, if they were all computed from the same row terms and vectors."""
         tolerance = torch.finfo(part.dtype).eps ** 0.6
         self.agree(task, [part.numel(), part.element_size(), _checksum(terms), _checksum(vectors)], tolerance)
-        total = part.cpu()
+        self._exchanged.append(total := part.cpu())
         with self.naming_lost_ranks():
             dist.all_reduce(total, group=self.group)
         return total.to(part.device)
@@ -80,7 +81,7 @@ class Ranks:
         """Raise on every rank unless all have come to the same task with the same fingerprint."""
         own = torch.tensor([task, *fingerprint], dtype=torch.float64, device="cpu")
         everyone = [torch.empty_like(own) for _ in range(self.count)]
-        self._exchanged = [own, *everyone]
+        self._exchanged.append([own, *everyone])
         with self.naming_lost_ranks():
             dist.all_gather(everyone, own, group=self.group)
         for rank, theirs in enumerate(everyone):
