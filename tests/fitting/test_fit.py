@@ -174,6 +174,8 @@ def test_botorchs_own_fit_and_acquisition(kind):
     with warnings.catch_warnings():
         # Without noise in the targets, the line search tries kernels so large that rounding exceeds the least noise.
         warnings.filterwarnings("ignore", "A not p.d., added jitter")
+        # It may also try a lengthscale near 0. If the fit ended there, the acquisition would warn of it.
+        warnings.filterwarnings("ignore", "A lengthscale has collapsed")
         fit_gpytorch_mll(gpytorch.ExactMarginalLogLikelihood(model.likelihood, model))
     acquisition, bounds = LogExpectedImprovement(model, y.max()), torch.tensor([[0.0, 0], [1, 1]])
     # An older BoTorch would maximise the restarts' sum, and lose the best of them on the way.
