@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--results", default="results/classification.jsonl", help="finished jobs are not run again")
     parser.add_argument("--plot", default="reliability.png")
     options = parser.parse_args()
-    jobs = {("digits", 300): ["myrtle5", "patches", "default, as a table", "small CNN", "RBF GP"]}
+    jobs = {("digits", 300): ["default", "myrtle5", "patches", "default, as a table", "small CNN", "RBF GP"]}
     for n in options.sizes if options.cifar else []:
         jobs["CIFAR-10", n] = ["default", "small CNN", "RBF GP"]
     log, rows = ResultLog(options.results), []

@@ -44,8 +44,25 @@ class FunctionSpace:
         )
 
 
+class _FewRows(FunctionSpace):
+    """Takes and gives what a :class:`WeightSpace` does, sooner if there are fewer rows than features."""
+
+    def __init__(self, features: Tensor) -> None:
+        super().__init__((features := features.double()) @ features.T)
+        self._basis, self.scales = features.T / self.scales, features.new_ones(())
+
+    def condition(self, noises: Tensor, targets: Tensor) -> Conditioned:
+        own = super().condition(noises, targets)
+        return own._replace(coefficients=self._basis @ own.coefficients)
+
+
+def space_of(features: Tensor) -> "FunctionSpace | WeightSpace":
+    """For the inner products of ``rows x features``, which may be in float32."""
+    return _FewRows(features) if len(features) < features.size(1) else WeightSpace(features)
+
+
 class WeightSpace:
-    """The same for the inner products of ``rows x features``, in time linear in the rows. They may be in float32."""
+    """A :class:`FunctionSpace` of the features' inner products, in time linear in the rows."""
 
     def __init__(self, features: Tensor) -> None:
         self._features, self._chunks = features, chunks(*features.shape)

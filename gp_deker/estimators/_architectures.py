@@ -1,12 +1,17 @@
-"""Two convolutional networks whose NNGPs classify small images well."""
+"""Convolutional networks whose NNGPs classify small images well."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import nn
 
+from .._network.pointwise import Activate
+from ..activations._exponential import NormalizedExp
 from ..kernels import NNGPKernel
 from ..kernels._network import NetworkKernel
+
+Architecture = Literal["ckn", "patches", "myrtle5"]
 
 
 def _convolutions(channels: int, count: int) -> list[nn.Module]:
@@ -18,38 +23,49 @@ def _pooling() -> nn.Module:
     return nn.AvgPool2d(2, ceil_mode=True)
 
 
-def _myrtle5(channels: int) -> list[nn.Module]:
+def _readout(channels: int, side: int) -> list[nn.Module]:
+    """From the averages over ``side x side`` parts of the image."""
+    return [nn.AdaptiveAvgPool2d(side), nn.Flatten(), nn.Linear(channels * side**2, 1, bias=False)]
+
+
+def _ckn(channels: int, side: int) -> list[nn.Module]:
+    """A convolutional kernel network (Mairal, 2016). Its poolings overlap, so that a small shift changes little."""
+    # A large image gets larger patches, at about 32 x 32 positions.
+    stride, pooling = max(1, round(side / 32)), nn.AvgPool2d(4, 2, padding=1, ceil_mode=True)
+    reach = 3 * stride // 2
+    patches = [nn.Conv2d(channels, channels, 2 * reach + 1, stride, padding=reach, bias=False), nn.ReLU()]
+    stages = [patches, *(_convolutions(channels, 1) for _ in range(2))]
+    return [*(layer for stage in stages for layer in (*stage, pooling)), *_readout(channels, 2)]
+
+
+def _myrtle5(channels: int, side: int) -> list[nn.Module]:
     """From Shankar et al., "Neural Kernels Without Tangents" (2020)."""
-    return [
-        *_convolutions(channels, 2),
-        _pooling(),
-        *_convolutions(channels, 1),
-        _pooling(),
-        *_convolutions(channels, 1),
-    ]
+    stages = [_convolutions(channels, count) for count in (2, 1, 1)]
+    return [*stages[0], _pooling(), *stages[1], _pooling(), *stages[2], *_readout(channels, 1)]
 
 
-def _patches(channels: int) -> list[nn.Module]:
+def _patches(channels: int, side: int) -> list[nn.Module]:
     """A quarter of the positions make a sixteenth of the pairs."""
     patches = [nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(channels, channels, 2, stride=2, bias=False), nn.ReLU()]
     stages = [_convolutions(channels, 2) for _ in range(3)]
-    return [*patches, *stages[0], _pooling(), *stages[1], _pooling(), *stages[2]]
+    return [*patches, *stages[0], _pooling(), *stages[1], _pooling(), *stages[2], *_readout(channels, 1)]
 
 
-ARCHITECTURES: dict[str, Callable[[int], list[nn.Module]]] = {"patches": _patches, "myrtle5": _myrtle5}
+_LAYERS: dict[str, Callable[[int, int], list[nn.Module]]] = {"ckn": _ckn, "patches": _patches, "myrtle5": _myrtle5}
 
 
-def default_architecture(shape: tuple[int, ...], is_exact: bool) -> str:
-    """At the full resolution, where that costs no more than the exact kernel of a 32 x 32 image's patches."""
-    return "myrtle5" if shape[1] * shape[2] <= (16 if is_exact else 64) ** 2 else "patches"
-
-
-def kernel_named(name: str, shape: tuple[int, ...]) -> NetworkKernel:
+def kernel_named(name: Architecture, shape: tuple[int, ...]) -> NetworkKernel:
     """In float32, which is twice as fast and classifies as well."""
     # The weights make no difference, and so draw nothing from the user's random numbers.
     with torch.device("meta"):
-        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(shape[0], 1, bias=False)
-        module = nn.Sequential(*ARCHITECTURES[name](shape[0]), *head).to_empty(device="cpu")
+        module = nn.Sequential(*_LAYERS[name](shape[0], max(shape[1:]))).to_empty(device="cpu")
     for weights in module.parameters():
         nn.init.zeros_(weights)
-    return NNGPKernel.from_module(module, shape, weight_variance=2.0, bias_variance=0.0).float()
+    kernel = NNGPKernel.from_module(module, shape, weight_variance=2.0, bias_variance=0.0).float()
+    if name == "ckn":
+        # A module's activations are read as elementwise, so ReLUs have stood in for this one.
+        nodes = enumerate(kernel._description.nodes)
+        places = [place for place, node in nodes if isinstance(node.operation, Activate)]
+        changes = {place: {"activation": NormalizedExp()} for place in places}
+        kernel._module = kernel._description = kernel._description.changed(changes)
+    return kernel

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._engine.products import Ranks, Task
 from .._saved import saved_as
-from .._solvers.ridge import FunctionSpace
+from .._solvers.ridge import space_of
 from .._support.checks import check_choice, check_count
 from .._support.lazy_kernels import unscaled
 from .._support.memory import require_memory, total_bytes
@@ -23,8 +23,8 @@ ClassRoute = Literal["auto", "exact", "features"]
 
 # Up to this many rows, or this many numbers in images, the exact route takes minutes and not hours.
 _MOST_EXACT_ROWS, _MOST_EXACT_PIXELS = 8000, 2**23
-# From this many on, the features of the better default network take less time than the quicker one's exact kernel.
-_FEW_PIXELS = 2**20
+# The default network's features of an image take about as long as this many pairs of numbers in its exact kernel.
+_FEW_PAIRS = 2**22
 _EXACT_BYTES = 40
 _LAYERED_RANK, _LANDMARK_RANK = 4096, 1024
 # Few features get large coefficients, which would magnify float32's rounding. Up to this many are cheap in float64.
@@ -36,6 +36,10 @@ _TRIED, _LEAST_GAIN = 2000, 0.01
 class ClassPlan(NamedTuple):
     route: ClassRoute
     rank: int
+
+    @property
+    def needs_float64(self) -> bool:
+        return self.route == "features" and self.rank <= _FEW_FEATURES
 
     @classmethod
     def of(cls, route: ClassRoute, rank: int | None, kernel: Kernel, rows: int, device: torch.device) -> "ClassPlan":
@@ -57,12 +61,12 @@ class ClassPlan(NamedTuple):
 
 
 def route_for(route: ClassRoute, kernel: Any, inputs: Inputs, device: torch.device) -> ClassRoute:
-    """What is known before the inputs are read: the default kernel for images depends on it."""
+    """What is known before the inputs are read."""
     if isinstance(inputs, list) and route == "exact":
         # A refusal need not wait for the encoding.
         _require_exact_memory(least_distinct_rows(inputs), device)
-    has_many_images = kernel is None and not isinstance(inputs, list) and inputs.size > _FEW_PIXELS
-    return "features" if route == "auto" and has_many_images else route
+    is_default = route == "auto" and not isinstance(inputs, list) and kernel in (None, "ckn")
+    return "features" if is_default and inputs.size * inputs[0].size > _FEW_PAIRS else route
 
 
 def _require_exact_memory(rows: int, device: torch.device) -> None:
@@ -105,8 +109,6 @@ def fit_features(
     order, places = torch.from_numpy(shuffled), torch.arange(len(shuffled), device="cpu")
     if not has_layered_features(kernel):
         return (chosen := ClassFeatures(LandmarkFeatures(kernel, read(order[:rank])))), chosen(read, places)
-    if rank <= _FEW_FEATURES:
-        kernel.double()
     chosen, mirror = ClassFeatures(LayeredFeatures(kernel, read, order, rank)), _mirror(unscaled(kernel).base)
     if mirror is None:
         return chosen, chosen(read, places)
@@ -129,6 +131,5 @@ def _mirror(kernel: Any) -> Tensor | None:
 
 
 def _left_out_loss(features: Tensor, examples: LabelledRows) -> float:
-    features = features.double()
-    left_out = ClassModel(FunctionSpace(features @ features.T), examples).left_out
+    left_out = ClassModel(space_of(features), examples).left_out
     return -float((examples.counts.cpu().numpy() * left_out).sum())

@@ -15,14 +15,14 @@ from typing_extensions import Self
 
 from .._engine.policy import BY_SIZE_ALONE
 from .._saved import Saved
-from .._solvers.ridge import FunctionSpace, WeightSpace
+from .._solvers.ridge import FunctionSpace, space_of
 from .._support.checks import check_choice, check_count
 from .._support.lazy_kernels import diagonal, evaluate
 from .._support.precision import full_precision
 from .._support.reporting import NO_BARS
 from ..kernels._explicit_features import Reader
 from ..kernels._fixed_side import FixedSide
-from ._architectures import ARCHITECTURES, default_architecture, kernel_named
+from ._architectures import Architecture, kernel_named
 from ._base import check_device, fitting, named_relevances
 from ._class_features import ClassPlan, ClassRoute, fit_features, route_for
 from ._class_inputs import Inputs, Preparation, as_array, is_convolutional, read_inputs, select, takes_columns
@@ -49,8 +49,8 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
     All classes share one kernel. ``X`` is a table, or an array of images with their channels first or last.
 
     :param kernel: A GPyTorch kernel, or a class or function that makes one from ``ard_num_dims``. It is copied.
-        ``"patches"`` and the ten times slower ``"myrtle5"`` are convolutional NNGPs of whitened images. By default
-        an NNGP for a table, ``"myrtle5"`` for small images or their features, and otherwise ``"patches"``.
+        ``"ckn"``, ``"myrtle5"`` and ``"patches"`` are convolutional NNGPs of whitened images. By default an NNGP for a
+        table, and ``"ckn"`` for images.
     :param fit_kernel: Whether to fit the kernel's hyperparameters by marginal likelihood. ``"auto"`` does unless the
         kernel is convolutional, whose matrix is then computed once.
     :param route: ``"exact"``, or ``"features"`` for time linear in the rows. ``"auto"`` goes by size.
@@ -79,7 +79,7 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
 
     def __init__(
         self,
-        kernel: KernelLike | Literal["patches", "myrtle5"] | None = None,
+        kernel: KernelLike | Architecture | None = None,
         *,
         fit_kernel: bool | Literal["auto"] = "auto",
         route: ClassRoute = "auto",
@@ -155,9 +155,8 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
             check_count(name, getattr(self, name))
         device, random = check_device(self.device), check_random_state(self.random_state)
         route = route_for(self.route, self.kernel, inputs, device)
-        kernel, self._preparation = self._choose_kernel(inputs, labels, route)
+        kernel, self._preparation = self._choose_kernel(inputs, labels)
         is_fitted = not is_convolutional(kernel) if self.fit_kernel == "auto" else self.fit_kernel
-        self.kernel_ = kernel.to(device, kernel.dtype if is_convolutional(kernel) and not is_fitted else torch.float64)
 
         digests = digests_of(cells := self._read(inputs))
         if encoding := self._encoding:
@@ -169,7 +168,9 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         of_table, one_hot = measured.rows[measured.of_table], np.eye(len(self.classes_))[measured.y.astype(int)]
         first, frequencies = np.unique(of_table, return_index=True)[1], np.average(one_hot, 0, measured.weights)
         rows = measured.merged((one_hot - frequencies) / np.sqrt(np.mean(frequencies * (1 - frequencies))))
-        self.route_, rank = ClassPlan.of(route, self.rank, kernel, len(first), device)
+        self.route_, rank = plan = ClassPlan.of(route, self.rank, kernel, len(first), device)
+        keeps_dtype = is_convolutional(kernel) and not (is_fitted or plan.needs_float64)
+        self.kernel_ = kernel.to(device, kernel.dtype if keeps_dtype else torch.float64)
 
         self.n_iter_, read = 0, partial(self._batch, cells, first)
         noise = self._fit_kernel(rows, read, random) if is_fitted else Noise(own=1.0, shared=0.0)
@@ -185,7 +186,7 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
                 self._model = ClassModel(FunctionSpace(evaluate(gram).to_dense()), examples)
             else:
                 self._map, features = fit_features(kernel, read, examples, random.permutation(len(first)), rank)
-                self._model = ClassModel(WeightSpace(features), examples)
+                self._model = ClassModel(space_of(features), examples)
         distinct, left_out = [digests[each] for each in first], self._model.left_out
         self._memory = Memory.of(measured, distinct, np.exp(left_out)) if groups is None else None
         return left_out[of_table]
@@ -236,28 +237,22 @@ class InfiniteWidthClassifier(ClassifierMixin, Saved, BaseEstimator):
         preparation = self._preparation
         return features_of(preparation.parts, cells) if isinstance(preparation, TableEncoding) else preparation(cells)
 
-    def _choose_kernel(
-        self, inputs: Inputs, labels: Places, route: ClassRoute
-    ) -> tuple[Kernel, TableEncoding | Preparation]:
-        is_table = isinstance(inputs, list)
-        choice = DEFAULT_KERNELS[0] if self.kernel is None and is_table else self.kernel
+    def _choose_kernel(self, inputs: Inputs, labels: Places) -> tuple[Kernel, TableEncoding | Preparation]:
+        default: Any = DEFAULT_KERNELS[0] if isinstance(inputs, list) else "ckn"
+        choice = default if self.kernel is None else self.kernel
         if isinstance(choice, list | tuple):
             raise TypeError("kernel is a list, but all classes share one kernel. Pass one, or their sum.")
-        if choice is not None and not isinstance(choice, str):
+        if not isinstance(choice, str):
             (kernel,) = build_kernels(choice, None)
             if not (isinstance(inputs, list) and takes_columns(kernel)):
                 return kernel, Preparation.for_kernel(kernel, as_array(inputs))
             encoding = TableEncoding.of(inputs, detail_for(choice, len(inputs)), labels)
             return kernels_for(choice, encoding)[0], encoding
-        if choice is not None:
-            check_choice("kernel", choice, ARCHITECTURES, ", or a GPyTorch kernel")
+        check_choice("kernel", choice, Architecture, ", or a GPyTorch kernel")
         if isinstance(inputs, list):
             raise ValueError(f"kernel={choice!r} needs images. Pass X.reshape(-1, height, width), with any channels.")
         preparation = Preparation.whitening(inputs)
-        shape = preparation.layout.shape
-        return ScaleKernel(
-            kernel_named(choice or default_architecture(shape, route != "features"), shape)
-        ).float(), preparation
+        return ScaleKernel(kernel_named(choice, preparation.layout.shape)).float(), preparation
 
     def _read(self, inputs: Inputs) -> Array:
         if not isinstance(self._preparation, TableEncoding):

@@ -28,12 +28,12 @@ Reader: TypeAlias = Callable[[Tensor], Tensor]
 
 # Added to the landmarks' variances, in units of the root of the rounding error.
 _JITTER = 0.1
-# An activation keeps one direction for this many landmarks, unless it is pooled into the output.
+# An activation keeps one direction for this many landmarks, or more if the output has room for them.
 _LANDMARKS_A_DIRECTION = 4
 # Its landmarks are drawn from this many times as many places, in at least this many rows.
 _CANDIDATES, _FEWEST_ROWS = 4, 64
 # A batch's landmarks times positions, so that an activation stays in the cache.
-_BATCH_ENTRIES = 2**19
+_BATCH_ENTRIES = 2**20
 
 
 @saved_as("landmark features")
@@ -92,14 +92,18 @@ class LayeredFeatures:
         positions = {i: math.prod(node.grid) for i, node in enumerate(nodes) if isinstance(node.operation, Activate)}
         self._small_batch = max(1, _BATCH_ENTRIES // int(rank * max(positions.values(), default=1) ** 0.5))
         for place, size in positions.items():
-            is_pooled = place == max(positions) and all(map(_keeps_width, (node[0] for node in nodes[place + 1 :])))
+            # The output holds the last activation's features once for each part of the image that it keeps apart.
+            parts = (
+                math.prod(_widening(node[0]) for node in nodes[place + 1 :]) if place == max(positions) else math.inf
+            )
             # So each layer takes about the same work.
-            count = rank if is_pooled else max(min(int(2 * rank / size**0.5), rank), _LANDMARKS_A_DIRECTION)
+            count = max(min(int(2 * rank / min(size**0.5, parts)), rank), _LANDMARKS_A_DIRECTION)
+            directions = max(count // _LANDMARKS_A_DIRECTION, int(rank / parts))
             rows = order[: max(_FEWEST_ROWS, _CANDIDATES * count // size)]
             candidates = self._candidates(
                 place, map(read, rows.split(self._small_batch)), _CANDIDATES * count / len(rows), generator
             )
-            self._landmarks[place] = self._choose(place, candidates, count, is_pooled, generator)
+            self._landmarks[place] = self._choose(place, candidates, count, directions, generator)
         if self(read(order[:1])).size(-1) > rank + 1:
             sample = torch.cat([self(read(each)) for each in order[:rank].split(self.batch_size)])
             self._basis = sample.T @ _inverse_root(sample @ sample.T)
@@ -132,26 +136,25 @@ class LayeredFeatures:
         return [torch.cat(part) for part in zip(*found, strict=True)]
 
     def _choose(
-        self, place: int, candidates: list[Tensor], count: int, keeps_all: bool, generator: torch.Generator
+        self, place: int, candidates: list[Tensor], count: int, directions: int, generator: torch.Generator
     ) -> _Landmarks:
         # A blank patch would be a wasted landmark.
-        chances = safe_sqrt(candidates[0].square().sum(-1)).cpu()
+        chances = _lengths(candidates[0]).flatten().cpu()
         chosen = torch.multinomial(chances, min(count, len(chances)), generator=generator)
         landmarks = tuple(part[chosen] for part in candidates)
         roots = list(map(_inverse_root, self._activate(place, landmarks, landmarks)))
-        if not keeps_all:
+        if directions < len(chosen):
             for number, values in enumerate(self._activate(place, tuple(candidates), landmarks)):
                 features = values @ roots[number]
-                directions = torch.linalg.eigh(features.T @ features).eigenvectors
-                roots[number] = roots[number] @ directions[:, -(count // _LANDMARKS_A_DIRECTION) :]
+                roots[number] = roots[number] @ torch.linalg.eigh(features.T @ features).eigenvectors[:, -directions:]
         return _Landmarks(landmarks, tuple(roots))
 
     def _activate(self, place: int, parts: tuple[Tensor, ...], landmarks: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """The kernels after an activation, between these features and its landmarks."""
         operation = self._kernel._description.nodes[place].operation
         assert isinstance(operation, Activate)
-        left, right = (safe_sqrt(torch.linalg.vecdot(each[0], each[0])).unsqueeze(-1) for each in (parts, landmarks))
-        versine = (parts[0] @ (landmarks[0] / -right).T).div_(left).add_(1).clamp_(0, 2)
+        left, right = _lengths(parts[0]), _lengths(landmarks[0])
+        versine = (parts[0] @ landmarks[0].T).div_(left).div_(-right.T).add_(1).clamp_(0, 2)
         pair, activation = GaussianPair(left, right.T, versine), operation.activation
         tangents = (
             one @ two.T * activation.derivative_product(pair) for one, two in zip(parts[1:], landmarks[1:], strict=True)
@@ -214,8 +217,14 @@ def _has_mean(description: Description, place: int) -> bool:
     return any(_has_mean(description, source) for source in sources)
 
 
-def _keeps_width(operation: Operation) -> bool:
-    return isinstance(operation, Pool) or all(each.window == 1 for each in operation.maps or ())
+def _widening(operation: Operation) -> int:
+    """How many positions' features it puts side by side."""
+    return 1 if isinstance(operation, Pool) else math.prod(each.window for each in operation.maps or ())
+
+
+def _lengths(features: Tensor) -> Tensor:
+    """Positive, and with a last dimension of 1."""
+    return safe_sqrt(torch.linalg.vector_norm(features, dim=-1, keepdim=True).square())
 
 
 def _pooled(units: Tensor, maps: Maps) -> Tensor:

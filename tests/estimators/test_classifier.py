@@ -16,11 +16,15 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
+from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, unfold
 
 from gp_deker import DEKERKernel, EmpiricalNTKernel, NNGPKernel, NTKernel
 from gp_deker._recursions.positions.recursion import SpatialRecursion
-from gp_deker._solvers.ridge import FunctionSpace, WeightSpace
+from gp_deker._solvers.ridge import FunctionSpace, WeightSpace, space_of
+from gp_deker.activations import GaussianPair
+from gp_deker.activations._exponential import NormalizedExp
 from gp_deker.estimators import ImageWhitener, InfiniteWidthClassifier, _class_model
+from gp_deker.estimators._architectures import kernel_named
 
 from ..modules.support import SHAPE, mlp, pooling_net
 from ..support import LargestTensor, dense
@@ -91,6 +95,13 @@ def test_left_out_scores_are_those_of_a_fit_without_the_group(space):
             others = groups != groups[row]
             expected = torch.linalg.solve(noisy[others][:, others], gram[others, row]) @ targets[others]
             np.testing.assert_allclose(solution.left_out[row], expected, atol=1e-7)
+
+
+def test_more_features_than_rows_predict_as_in_weight_space():
+    features, new, labels = torch.randn(12, 30) + 1, torch.randn(5, 30).double(), torch.arange(12) % 3
+    examples = examples_of(labels, torch.arange(12) // 2)
+    models = [_class_model.ClassModel(kind(features), examples) for kind in (space_of, WeightSpace)]
+    np.testing.assert_allclose(*(each.log_probabilities(new, new.square().sum(1)) for each in models), atol=1e-5)
 
 
 def test_the_logistic_fit_is_the_mode_of_its_posterior():
@@ -165,9 +176,33 @@ def test_images_give_the_same_result_in_any_layout(kernel):
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("side", "depth"), [(16, 4), (17, 7)])
-def test_small_images_keep_their_full_resolution(side, depth):
-    assert InfiniteWidthClassifier().fit(*bars(4, (side, 16))).kernel_.base_kernel.depth == depth
+def test_the_kernel_networks_nonlinearity_has_its_stated_moment():
+    one, two = torch.special.ndtri(torch.quasirandom.SobolEngine(2).draw(2**20).double()[1:].T)
+    activation, pair = NormalizedExp(), GaussianPair(*torch.tensor([3.0, 0.5, 1.0 - 0.28]))
+    sampled = (activation(3 * one) * activation(0.5 * (0.28 * one + 0.96 * two))).mean()
+    assert sampled.item() == pytest.approx(activation.product(pair).item(), rel=0.02)
+
+
+def test_the_default_kernel_for_images_against_features_of_every_patch():
+    h = x = torch.randn(3, 2, 12, 10)
+    for _ in range(3):
+        patches = unfold(h.double(), 3, padding=1).mT.flatten(0, 1) * (2 / 9 / h.size(1)) ** 0.5
+        lengths = patches.norm(dim=1).outer(patches.norm(dim=1))
+        root = torch.linalg.cholesky(lengths * (2 * (patches @ patches.T / lengths - 1)).exp())
+        h = root.view(3, *h.shape[2:], -1).movedim(-1, 1) * len(root) ** 0.5
+        h = avg_pool2d(h, 4, 2, padding=1, ceil_mode=True)
+    features = adaptive_avg_pool2d(h, 2).flatten(1)
+    expected = 2 * features @ features.T / features.size(1)
+    torch.testing.assert_close(
+        dense(kernel_named("ckn", x.shape[1:]), x.flatten(1)), expected.float(), rtol=1e-4, atol=0
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 200), (96, 130)])
+def test_large_images_keep_their_finest_texture(shape):
+    labels, noise = np.arange(60) % 2, np.random.default_rng(0).normal(size=(60, *shape))
+    images = noise + (2 * labels - 1)[:, None, None] * np.roll(noise, 1, 2)
+    assert InfiniteWidthClassifier().fit(images[:30], labels[:30]).score(images[30:], labels[30:]) > 0.9
 
 
 def test_a_convolutional_kernel_is_computed_once_on_standardised_channels(monkeypatch):

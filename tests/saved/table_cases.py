@@ -43,6 +43,12 @@ CASES = {
         lambda classifier: classifier.fit(IMAGES, LABELS),
         1e-5,
     ),
+    "estimator with a kernel network": Case(
+        InfiniteWidthClassifier,
+        lambda classifier: [classifier.predict_proba(IMAGES[:6] / 2)],
+        lambda classifier: classifier.fit(IMAGES, LABELS),
+        1e-3,
+    ),
     "estimator of classes that recur": Case(
         InfiniteWidthClassifier,
         lambda classifier: [classifier.predict_proba(NEW), classifier.left_out_proba_],
