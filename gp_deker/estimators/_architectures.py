@@ -54,7 +54,7 @@ def _patches(channels: int, side: int) -> list[nn.Module]:
 _LAYERS: dict[str, Callable[[int, int], list[nn.Module]]] = {"ckn": _ckn, "patches": _patches, "myrtle5": _myrtle5}
 
 
-def kernel_named(name: Architecture, shape: tuple[int, ...]) -> NetworkKernel:
+def kernel_named(name: str, shape: tuple[int, ...]) -> NetworkKernel:
     """In float32, which is twice as fast and classifies as well."""
     # The weights make no difference, and so draw nothing from the user's random numbers.
     with torch.device("meta"):

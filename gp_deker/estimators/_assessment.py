@@ -16,6 +16,8 @@ from ._table import Array, Mask, Places
 _RARITY = 1e-6
 # An error counts for at most this many times that limit.
 _LARGEST_ERROR = 4
+# No wild error adds more than this share to the variance, so a stray one adds little, and those that recur add up.
+_MOST_ADDED = 0.05
 # Where few rows lie, a large error is more likely the kernel's, so the function's variance counts this much more.
 _KERNEL_DOUBT = 3
 # Hyperparameters are taken to use up at most this share of the groups.
@@ -36,6 +38,12 @@ class Judged(NamedTuple):
     def tamed(self) -> Array:
         """The wilder an error is, the smaller it is here."""
         return self.errors * np.sqrt(self.trust)
+
+    @property
+    def wild_variance(self) -> float:
+        """What taming took off the errors' mean square. One that reached its bound is a mistake, and not noise."""
+        squares, is_noise = self.tamed**2, ~np.isclose(self.trust, _LARGEST_ERROR**-4)
+        return float(np.mean(is_noise * (self.errors**2 - squares).clip(max=_MOST_ADDED * squares.sum())))
 
 
 class Assessment(NamedTuple):

@@ -62,11 +62,13 @@ class ClassPlan(NamedTuple):
 
 def route_for(route: ClassRoute, kernel: Any, inputs: Inputs, device: torch.device) -> ClassRoute:
     """What is known before the inputs are read."""
-    if isinstance(inputs, list) and route == "exact":
+    if not isinstance(inputs, list):
+        is_default = route == "auto" and kernel in (None, "ckn")
+        return "features" if is_default and inputs.size * inputs[0].size > _FEW_PAIRS else route
+    if route == "exact":
         # A refusal need not wait for the encoding.
         _require_exact_memory(least_distinct_rows(inputs), device)
-    is_default = route == "auto" and not isinstance(inputs, list) and kernel in (None, "ckn")
-    return "features" if is_default and inputs.size * inputs[0].size > _FEW_PAIRS else route
+    return route
 
 
 def _require_exact_memory(rows: int, device: torch.device) -> None:

@@ -10,9 +10,9 @@ from scipy.special import log_softmax, softmax
 from .._saved import saved_as
 from .._solvers.posterior import Spread
 from .._support.threads import GLOBAL_STATE_LOCK
-from ._member import Member
+from ._member import Member, Moments
 from ._noise import VarianceFactor
-from ._outcomes import Moments
+from ._outcomes import variances_of
 from ._rows import keys_of, snapped
 from ._table import Array
 
@@ -79,7 +79,7 @@ class Mixture:
         repeats = [self.repeats.get(key) for key in keys_of(snapped(x))]
         if signal is not None and trends is not None and self.factor is not None:
             factors = np.where([each is None for each in repeats], self.factor(x, mean), 1.0)
-            level = np.array([means, [_variances(each) for each in spreads]])
+            level = np.array([means, [variances_of(each) for each in spreads]])
             means, variances = np.hstack([level, self._with_trends(x, trends, level)])
             signal = doubted(scaled(signal, np.sqrt(factors)), means, variances, np.tile(self.familiar, 2))
         y, pull, variance, noise = np.array([each or Repeat(0.0, 0.0, 0.0, self.noise) for each in repeats]).T
@@ -98,14 +98,10 @@ class Mixture:
 
 def doubted(signal: Array, means: Array, spreads: Array, familiar: Array) -> Array:
     """Away from the data nothing says which member is right. Each may be off by as much as any two differ."""
-    variances = np.array([_variances(each) for each in spreads])
+    variances = np.array([variances_of(each) for each in spreads])
     novelty = (variances / familiar[:, None] - 1).clip(0, 1).max(0)
-    own, widest = _variances(signal).clip(np.finfo(float).tiny), variances.max(0) + np.ptp(means, axis=0) ** 2
+    own, widest = variances_of(signal).clip(np.finfo(float).tiny), variances.max(0) + np.ptp(means, axis=0) ** 2
     return scaled(signal, np.sqrt(1 + novelty * (widest / own - 1).clip(0)))
-
-
-def _variances(spread: Array) -> Array:
-    return spread if spread.ndim == 1 else spread.diagonal()
 
 
 def scaled(spread: Array, factors: Array) -> Array:

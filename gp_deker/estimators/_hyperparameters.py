@@ -11,7 +11,7 @@ from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.likelihoods import GaussianLikelihood
-from linear_operator import to_linear_operator
+from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from linear_operator.utils.errors import NanError, NotPSDError
 from scipy.optimize import Bounds
@@ -35,7 +35,7 @@ from ._rows import DistinctRows, Noise
 from ._table import Array, Places
 
 # The likelihood is that of separate blocks of rows, once there are more than this.
-_BLOCK_SIZE = 600
+_BLOCK_SIZE = 480
 # The log lengthscales have a Student-t prior around a common centre. Its tails let a few columns stand out of hundreds.
 _PRIOR_SCALE, _PRIOR_FREEDOM = 0.5, 4.0
 # Beside the typical one. Below it, rows that differ only there would be parallel to within rounding, which is slow.
@@ -112,13 +112,13 @@ class KernelFit(gpytorch.Module):
     @torch.no_grad()
     def whiten(self, rows: DistinctRows, columns: Array) -> Array:
         """Values at these rows, made independent under the GP with its noise."""
-        root = psd_safe_cholesky(self._covariance(rows), max_tries=JITTER_TRIES)
+        root = psd_safe_cholesky(self._covariance(rows).to_dense(), max_tries=JITTER_TRIES)
         return torch.linalg.solve_triangular(root, self._tensor(columns), upper=False).cpu().numpy()
 
     def log_likelihood(self, rows: DistinctRows) -> Tensor:
         """Up to a constant: that of the rows' means, and of the measurements' scatter around them."""
         own, freedom = self._noise()[0], rows.y.shape[-1] * (rows.counts - 1).sum()
-        of_means = exact_log_density(to_linear_operator(self._covariance(rows)), self._tensor(rows.y).movedim(-1, 0))
+        of_means = exact_log_density(self._covariance(rows), self._tensor(rows.y).movedim(-1, 0))
         return of_means - (rows.scatter.sum() / own + freedom * own.log()) / 2
 
     def _noise(self) -> Tensor:
@@ -135,16 +135,19 @@ class KernelFit(gpytorch.Module):
         squares = self._scaled[0].lengthscale.flatten() ** -2
         return (1 + _LEAST_RELEVANCE**2 * squares[self._first_features].mean() / squares).sqrt()
 
-    def _covariance(self, rows: DistinctRows) -> Tensor:
+    def _covariance(self, rows: DistinctRows) -> LinearOperator:
         x, (own, shared) = self._tensor(rows.x)[..., self._active] * self._lift(), self._noise()
         if not x.sum().isfinite():
             raise NanError("A lengthscale is out of range.")
         matrix = evaluate(LazyEvaluatedKernelTensor(x, x, kernel=self.kernel)).to_dense()
         noises = (own + shared * self._tensor(rows.counts)) / self._tensor(rows.weights) + self._tensor(rows.known)
-        pairs = *batch, first, second = np.nonzero(rows.groups[..., None] == rows.groups[..., None, :])
-        sizes, one, other = self._tensor(np.sqrt(rows.counts / rows.weights)), (*batch, first), (*batch, second)
-        entries = torch.where(self._tensor(first == second) > 0, noises[one], shared * sizes[one] * sizes[other])
-        return matrix.index_put(tuple(map(torch.tensor, pairs)), entries, accumulate=True)
+        if self._has_groups:
+            are_peers = (rows.groups[..., None] == rows.groups[..., None, :]) & ~np.eye(x.size(-2), dtype=bool)
+            pairs = *batch, first, second = np.nonzero(are_peers)
+            sizes = np.sqrt(rows.counts / rows.weights)
+            entries = shared * self._tensor(sizes[(*batch, first)] * sizes[(*batch, second)])
+            matrix = matrix.index_put(tuple(map(torch.tensor, pairs)), entries, accumulate=True)
+        return to_linear_operator(matrix).add_diagonal(noises)
 
     def _log_posterior(self, blocks: list[DistinctRows]) -> Tensor:
         (own, shared), outputs, total = self._noise(), blocks[0].y.shape[-1], sum(map(self.log_likelihood, blocks))

@@ -32,10 +32,10 @@ def _stationary(ard_num_dims: int | None, active_dims: tuple[int, ...] | None = 
     return kernel
 
 
-#: Piecewise linear, smooth, rough and stationary. The ReLU kernels start near where fits to standardised tables end.
+#: Piecewise linear, smooth, rough and stationary. They start near where fits to standardised tables end.
 DEFAULT_KERNELS: tuple[Callable[..., Kernel], ...] = (
     partial(NNGPKernel, depth=1, bias_variance=2.0),
-    partial(NTKernel, depth=2, activation="erf"),
+    partial(NTKernel, depth=2, activation="erf", weight_variance=0.7, bias_variance=0.3),
     partial(DEKERKernel, depth=1, bias_variance=2.0, regularization=0.5, data_variance=0.1),
     _stationary,
 )

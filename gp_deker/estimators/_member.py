@@ -1,7 +1,7 @@
 """One of the regressor's GPs, conditioned on standardised rows."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,10 +25,16 @@ from ..kernels import NTKernel
 from ..kernels._fixed_side import FixedSide
 from ._hyperparameters import KernelFit
 from ._model import RowNoiseLikelihood, TabularGP
-from ._outcomes import Moments
 from ._routes import RoutePlan, set_matrix_free
 from ._rows import DistinctRows
 from ._table import Array
+
+
+class Moments(NamedTuple):
+    """A mean, with variances or a covariance matrix if one was asked for."""
+
+    mean: Array
+    spread: Array | None
 
 
 @saved_as("member")

@@ -17,8 +17,9 @@ _ITERATIONS, _FOLDS = 15, 10
 _PRIOR_VARIANCE = 0.03
 # The errors are taken for a Student-t's, so that no one of them has much say.
 _FREEDOM = 8
-# No variance is below this share of the mean one, since an outlier can come where the noise is low.
-_FLOOR = 0.15
+# No variance is below this share of the mean one, since an outlier can come where the noise is low. More rows than
+# this would likely have shown one, so they lower the floor in proportion.
+_FLOOR, _FLOOR_ROWS = 0.15, 2000
 
 
 @saved_as("noise basis")
@@ -71,7 +72,8 @@ def fit_variance_factor(rows: DistinctRows, mean: Array, relevances: Array, squa
     # The errors of one group may be much alike.
     counts = rows.counts / sizes[rows.groups]
     (offset, *others), logs, left_out = _regress_log_variance(sets, squares, counts, folds[rows.groups])
-    coefficients, floor = np.concatenate([*map(np.matmul, maps, others)]), np.log(_FLOOR * np.exp(logs).mean())
+    coefficients = np.concatenate([*map(np.matmul, maps, others)])
+    floor = np.log(_FLOOR * min(1, _FLOOR_ROWS / len(mean)) * np.exp(logs).mean())
     function = VarianceFactor(basis, coefficients, float(offset[0]), max(logs.min(), floor), logs.max())
     return FittedFactor(function, np.exp(left_out))
 

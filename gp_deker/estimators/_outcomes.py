@@ -30,13 +30,6 @@ _ATOM_SHARE, _ATOM_COUNT = 0.05, 5
 _MISSED_PASSES = 6
 
 
-class Moments(NamedTuple):
-    """A mean, with variances or a covariance matrix if one was asked for."""
-
-    mean: Array
-    spread: Array | None
-
-
 class Residuals(NamedTuple):
     """Each measurement beside its left-out prediction."""
 
@@ -78,6 +71,8 @@ class Outcomes:
     #: The quantiles of the standardised error at ``_SCORES``, unless it is Gaussian.
     shape: Array | None = None
     atom: Atom | None = None
+    #: The deviation of the transformed target that comes from wild errors, which may strike any row. A shape has them.
+    wild_std: float = 0.0
 
     @classmethod
     def of(cls, transform: PowerTransform | None, y: Array) -> "Outcomes":
@@ -123,7 +118,7 @@ class Outcomes:
         """
         shape, atom, centre, width = self.shape, self.atom, mean[:, None], std[:, None]
         if shape is None or not is_shaped:
-            return self.inverse(centre + width * scores)
+            return self.inverse(centre + np.hypot(width, is_shaped * self.wild_std) * scores)
         if atom is None:
             return self.inverse(centre + width * np.interp(scores, _SCORES, shape))
         chance = atom.chance(mean, std)[:, None]
@@ -136,21 +131,29 @@ class Outcomes:
         levels = ndtr(scores).clip(np.finfo(float).tiny)
         return np.clip(atom.value, others((levels - chance) / (1 - chance)), others(levels / (1 - chance)))
 
-    def moments(self, mean: Array, spread: Array) -> Moments:
+    def mean(self, mean: Array, spread: Array) -> Array:
         """Of the inverse of a Gaussian with this mean, and these variances or this covariance matrix."""
-        std = np.sqrt(spread if spread.ndim == 1 else spread.diagonal())
+        return self.inverse(mean[:, None] + np.sqrt(variances_of(spread))[:, None] * _NODES) @ _WEIGHTS
+
+    def spread(self, mean: Array, spread: Array) -> Array:
+        """The variances or the covariance matrix of the same."""
+        std = np.sqrt(variances_of(spread))
         values = self.inverse(mean[:, None] + std[:, None] * _NODES)
-        result = values @ _WEIGHTS
-        variances = (values - result[:, None]) ** 2 @ _WEIGHTS
+        values -= (values @ _WEIGHTS)[:, None]
+        variances = values**2 @ _WEIGHTS
         if spread.ndim == 1:
-            return Moments(result, variances)
+            return variances
         # Mehler's formula: polynomials of one degree are correlated by that power of the Gaussians' correlation.
         std = np.where(std > 0, std, 1.0)
         correlation, covariance = spread / np.outer(std, std), np.zeros_like(spread)
-        for coefficients in (((values - result[:, None]) * _WEIGHTS) @ _POLYNOMIALS).T[::-1]:
+        for coefficients in ((values * _WEIGHTS) @ _POLYNOMIALS).T[::-1]:
             covariance = (covariance + np.outer(coefficients, coefficients)) * correlation
         np.fill_diagonal(covariance, variances)
-        return Moments(result, covariance)
+        return covariance
+
+
+def variances_of(spread: Array) -> Array:
+    return spread if spread.ndim == 1 else spread.diagonal()
 
 
 def shared_value(y: Array, counts: Array) -> float | None:

@@ -177,16 +177,18 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
             return _stack(parts)
         spread: Spread = "variance" if return_std else "covariance" if return_cov else None
         check_is_fitted(self)
-        if (outcomes := self._outcomes).transform is None:
-            prediction = self._gaussian(X, spread, t)
-            mean, result = outcomes.inverse(prediction.mean), prediction.spread(include_noise) if spread else None
-        else:
-            prediction = self._gaussian(X, spread or "variance", t)
-            mean, result = outcomes.moments(prediction.mean, prediction.spread(include_noise=True))
-            if not include_noise:
-                result = outcomes.moments(prediction.mean, prediction.spread(include_noise=False)).spread
-        if spread is None or result is None:
+        outcomes = self._outcomes
+        prediction = self._gaussian(X, spread or ("variance" if outcomes.transform else None), t)
+        center, is_transformed = prediction.mean, outcomes.transform is not None
+        mean = (
+            outcomes.mean(center, prediction.spread(include_noise=True)) if is_transformed else outcomes.inverse(center)
+        )
+        if spread is None:
             return mean
+        # Wild errors widen the spread, but have no say in the mean of a transformed target.
+        noise = prediction.noise + np.square(outcomes.wild_std if t is None else 0.0)
+        result = prediction._replace(noise=noise).spread(include_noise)
+        result = outcomes.spread(center, result) if is_transformed else result
         return mean, np.sqrt(result) if return_std else result
 
     def predict_quantiles(
@@ -272,15 +274,16 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
     def _fit(self, columns: list[Column], observed: Observed) -> Mask:
         """Returns whether each row is distrusted."""
         inducing, random = check_count("num_inducing", self.num_inducing), check_random_state(self.random_state)
-        self._encoding, measured, subset, kernels, settings = self._prepare(columns, observed, random)
+        self._encoding, measured, subset, kernels, settings, guide = self._prepare(columns, observed, random)
         models = [KernelFit(kernel, settings) for kernel in kernels]
-        transform = choose_transform(self.target_transform, measured, models[0], random)
+        transform = choose_transform(self.target_transform, measured, models[guide], random)
         y, known = measured.y, measured.known
         z, known = (y, known) if transform is None else (transform(y), known * transform.slope(y) ** 2)
         self._target = target = Standardizer.of(SoftValue.of(z).softened(z))
         measured = measured._replace(y=target(z), known=known / target.scale / target.scale)
         atom = shared_value(y, measured.counts)
-        ensemble, found, is_distrusted = train(models, measured, y == atom, subset, RoutePlan.of(self.route_, inducing))
+        plan = RoutePlan.of(self.route_, inducing)
+        ensemble, found, is_distrusted = train(models, models[guide], measured, y == atom, subset, plan)
         if observed.groups is not None:
             ensemble = replace(ensemble, repeats={})
         self._ensemble = ensemble if self.calibrate else replace(ensemble, factor=None)
@@ -292,6 +295,8 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
             errors, counts = found.judged.errors / std, measured.counts[found.places]
             residuals = Residuals(y[found.places], mean, target.scale * std, errors, counts)
             self._outcomes = self._outcomes.calibrated(residuals, atom)
+        if self.calibrate:
+            self._outcomes = replace(self._outcomes, wild_std=float(target.scale * found.judged.wild_variance**0.5))
 
         self.relevances_, self.weights_ = named_relevances(self, self._encoding, found.relevances), ensemble.weights
         self.target_power_ = 1.0 if transform is None else transform.power

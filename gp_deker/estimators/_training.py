@@ -14,7 +14,7 @@ from ._routes import RoutePlan
 from ._rows import DistinctRows, Measurements, Noise, keys_of, snapped
 from ._table import Array, Mask, Places
 
-# The first kernel is fitted again while the wild rows or the weights change, up to this many times.
+# The guide is fitted again while the wild rows or the weights change, up to this many times.
 _PASSES = 3
 # No row counts for more than if it had this share of the mean noise.
 _QUIETEST = 0.05
@@ -36,13 +36,15 @@ class _Settled(NamedTuple):
     judged: Judged
 
 
-def train(models: list[KernelFit], measured: Measurements, is_atom: Mask, subset: Places, plan: RoutePlan) -> Trained:
-    """The first kernel finds the loud and the wild rows. All are then fitted with those counting for less."""
-    x = torch.tensor(measured.x, device=models[0].raw_noise.device)
-    y, factors, judged = _settle(models[0], measured, x, is_atom, subset, plan.pilot)
+def train(
+    models: list[KernelFit], guide: KernelFit, measured: Measurements, is_atom: Mask, subset: Places, plan: RoutePlan
+) -> Trained:
+    """The guide, one of the models, finds the loud and the wild rows. They count for less in the fits of all."""
+    x = torch.tensor(measured.x, device=guide.raw_noise.device)
+    y, factors, judged = _settle(guide, measured, x, is_atom, subset, plan.pilot)
     rows = measured.merged(y, factors)
-    for model in models:
-        model.fit(rows, subset, models[0], is_local=plan.route == "neighbors")
+    for model in sorted(models, key=lambda each: each is not guide):
+        model.fit(rows, subset, guide, is_local=plan.route == "neighbors")
     members = [Member(model, rows, x, plan) for model in models]
     found = assess(models, members, measured, is_atom, judged)
     noise = Noise.mixed(found.weights, [model.noise for model in models])

@@ -1,4 +1,4 @@
-"""A table made ready for the regressor and, if it is long, quick trials of which features and which route suit it."""
+"""A table made ready for the regressor and, if it is long, trials of which features, kernel and route suit it."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -27,6 +27,8 @@ class Prepared(NamedTuple):
     subset: Places
     kernels: list[ScaleKernel]
     settings: Settings
+    #: The place of the kernel that is fitted first. It judges the targets, and the others start from it.
+    guide: int = 0
 
     def without_steps(self, choice: KernelChoice) -> "Prepared":
         """:param choice: The user's kernels."""
@@ -40,22 +42,23 @@ class Trial:
     """Every other kernel, fitted to neighbourhoods. Of the default ones, those are a smooth and a rough one."""
 
     def __init__(self, prepared: Prepared) -> None:
-        self.prepared, y = prepared, SoftValue.of(prepared.measured.y).softened(prepared.measured.y)
+        y = SoftValue.of(prepared.measured.y).softened(prepared.measured.y)
         self._rows = prepared.measured._replace(known=0 * y).merged(Standardizer.of(y)(y))
-        models = [KernelFit(deepcopy(kernel), prepared.settings) for kernel in prepared.kernels[::2]]
+        self._x = torch.from_numpy(self._rows.x).to(prepared.settings.device)
+        tried = list(enumerate(prepared.kernels))[::2]
+        models = {place: KernelFit(deepcopy(kernel), prepared.settings) for place, kernel in tried}
         # After its first fit, the first kernel's relevances give the neighbours.
-        for model in [models[0], *models]:
+        for model in [models[0], *models.values()]:
             model.fit(self._rows, prepared.subset, models[0], is_local=True)
-        errors = [self._error_of(model, NEIGHBORS) for model in models]
-        self.error, self._best = min(errors), models[errors.index(min(errors))]
+        self.error, guide = min((self._error_of(model, NEIGHBORS), place) for place, model in models.items())
+        self.prepared, self._best = prepared._replace(guide=guide), models[guide]
 
     def needs_far_rows(self) -> bool:
         """A smooth target gains from all rows. For a rough one the nearest say nearly everything."""
         return self._error_of(self._best, 4 * NEIGHBORS) < (1 - _LEAST_GAIN) * self.error
 
     def _error_of(self, model: KernelFit, neighbors: int) -> float:
-        x = torch.from_numpy(self._rows.x).to(self.prepared.settings.device)
-        member = Member(model, self._rows, x, RoutePlan("neighbors", neighbors, _TRIED))
+        member = Member(model, self._rows, self._x, RoutePlan("neighbors", neighbors, _TRIED))
         return float(member.left_out.error.abs().mean())
 
 

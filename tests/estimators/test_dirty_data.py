@@ -48,6 +48,22 @@ def test_wild_targets_are_named_and_do_no_harm(clean, rows, wrong):
     assert np.median(std / clean_std) < 1.25
 
 
+@pytest.mark.parametrize("transform", [None, "auto"])
+def test_a_deviation_counts_wild_errors_that_recur(transform):
+    (x, y), random = table(800, noise=0.1), np.random.default_rng(1)
+    y[::40] += random.choice([-0.8, 0.8], 20)
+    regressor = quick(target_transform=transform).fit(x, y)
+    mean, std = regressor.predict(TEST, return_std=True)
+    expected = np.mean((mean - curve(TEST)) ** 2) + 0.1**2 + 0.8**2 / 40
+    assert np.mean(std**2) == pytest.approx(expected, rel=0.15)
+    np.testing.assert_allclose(regressor.predict(TEST[:5], return_cov=True)[1].diagonal(), std[:5] ** 2)
+    lower, upper = regressor.predict_interval(TEST, 0.5)
+    if transform is None:
+        np.testing.assert_allclose(upper - lower, 2 * 0.67449 * std, rtol=1e-4)
+    else:
+        assert np.median(upper - lower) == pytest.approx(2 * 0.67449 * 0.1, rel=0.15)
+
+
 @pytest.mark.parametrize("route", ["exact", "sparse", "matrix_free"])
 def test_a_mistyped_price_on_every_route(route):
     price, weights = 1000 * np.exp(Y), np.arange(150) != 2
