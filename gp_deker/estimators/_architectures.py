@@ -29,7 +29,7 @@ def _readout(channels: int, side: int) -> list[nn.Module]:
 
 
 def _ckn(channels: int, side: int) -> list[nn.Module]:
-    """A convolutional kernel network (Mairal, 2016). Its poolings overlap, so that a small shift changes little."""
+    """After Mairal's convolutional kernel networks. Its poolings overlap, so that a small shift changes little."""
     # A large image gets larger patches, at about 32 x 32 positions.
     stride, pooling = max(1, round(side / 32)), nn.AvgPool2d(4, 2, padding=1, ceil_mode=True)
     reach = 3 * stride // 2

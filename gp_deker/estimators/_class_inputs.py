@@ -21,6 +21,8 @@ Inputs: TypeAlias = Array | list[Column]
 
 # Enough images to measure their scale or their spectrum.
 _SAMPLE_SIZE = 4096
+# Large images are turned into floats only about this many numbers at a time.
+_MOST_NUMBERS = 2**24
 
 
 def read_inputs(estimator: BaseEstimator, inputs: Any, *, reset: bool) -> Inputs:
@@ -93,5 +95,9 @@ class Preparation:
         return (x if self.scaling is None else self.scaling(x)).reshape(len(x), -1)
 
 
+def rows_at_a_time(wanted: int, numbers_in_a_row: int) -> int:
+    return min(wanted, math.ceil(_MOST_NUMBERS / numbers_in_a_row))
+
+
 def _sample(images: Array) -> Array:
-    return images[:: math.ceil(len(images) / _SAMPLE_SIZE)].astype(float)
+    return images[:: math.ceil(len(images) / rows_at_a_time(_SAMPLE_SIZE, images[0].size))].astype(float)

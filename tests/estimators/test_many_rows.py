@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from gpytorch.kernels import MaternKernel
+from gpytorch.kernels import LinearKernel, MaternKernel
 from sklearn.datasets import load_digits
 from sklearn.metrics import log_loss
 
@@ -86,6 +86,24 @@ def test_a_long_table_keeps_its_steps_only_if_they_pay(monkeypatch):
     assert plain.standardize(x).shape[1] == 3 < skewed.standardize(x).shape[1]
 
 
+def test_a_smooth_first_kernel_does_not_misjudge_a_long_rough_table(monkeypatch):
+    monkeypatch.setattr(_regressor, "FEW_ROWS", 500)
+    x = table(600)[0][:, :1]
+    y = x[:, 0] + np.cumsum(np.random.default_rng(1).standard_t(3, 600))[x[:, 0].argsort().argsort()] / 50
+    kernels = [LinearKernel(), LinearKernel(), MaternKernel(0.5)]
+    mixed, alone = (quick(kernel=each, target_transform=None).fit(x, y) for each in (kernels, kernels[2]))
+    assert mixed.distrusted_rows_.tolist() == alone.distrusted_rows_.tolist()
+    torch.testing.assert_close(mixed.models_[2].likelihood.training_noise, alone.model_.likelihood.training_noise)
+
+
+def test_many_rows_show_how_quiet_a_region_is():
+    x, y = table(5000, 2, noise=lambda x: np.where(x[:, 0] > 0, 1.0, 0.1))
+    regressor = quick(route="neighbors", target_transform=None).fit(x, y)
+    quiet, loud = regressor.predict([[-1, 0.5], [1, 0.5]], return_std=True)[1]
+    assert 0.1 < quiet < 0.22
+    assert loud == pytest.approx(1, rel=0.15)
+
+
 @pytest.mark.parametrize("thresholds", [[0.8], [0.0, 1.2]])
 def test_features_of_a_table_classify_as_the_exact_kernel_does(thresholds):
     (x, y), weights = table(500, noise=0.3), 1 + np.arange(500) % 2
@@ -133,6 +151,19 @@ def test_bytes_are_never_all_turned_into_floats(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 * images.nbytes
+
+
+def test_large_images_are_turned_into_floats_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr("gp_deker.estimators._class_inputs._MOST_NUMBERS", 2**16)
+    images = np.random.default_rng(0).integers(256, size=(100, 100, 100, 3), dtype=np.uint8)
+    classifier, peaks = InfiniteWidthClassifier(rank=16), []
+    for count in (4, 100):
+        tracemalloc.start()
+        classifier.fit(images[:count], np.arange(count) % 2).predict(images[:count])
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert classifier.route_ == "features"
+    assert peaks[1] - peaks[0] < 4 * images.nbytes
 
 
 def test_the_classifiers_route_goes_by_size(monkeypatch):
