@@ -16,6 +16,7 @@ from torch import Tensor
 
 # Asking the system takes longer than a small kernel matrix does.
 _SMALLEST_CHECKED_BYTES = 2**27
+_NUMBERS_AT_A_TIME = 2**24
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
@@ -82,6 +83,11 @@ def allocate_on_cpu(shape: Sequence[int], dtype: torch.dtype, make: Any = np.emp
     # NumPy asks the system for huge pages. With small ones, page faults take as long as a kernel matrix does.
     stored = make((*shape[:-2], shape[-1], shape[-2]) if by_columns else shape, f"f{dtype.itemsize}")
     return torch.from_numpy(stored.swapaxes(-1, -2) if by_columns else stored)
+
+
+def rows_at_a_time(wanted: int, numbers_in_a_row: int) -> int:
+    """Fewer than are wanted, if they are as long as large images."""
+    return min(wanted, math.ceil(_NUMBERS_AT_A_TIME / numbers_in_a_row))
 
 
 def stored_table(table: Any) -> Any:

@@ -15,7 +15,7 @@ from .._support.lazy_kernels import unscaled
 from .._support.memory import require_memory, total_bytes
 from .._support.reporting import Progress
 from ..kernels._explicit_features import LandmarkFeatures, LayeredFeatures, Reader, has_layered_features
-from ._class_inputs import Inputs, rows_at_a_time
+from ._class_inputs import Inputs
 from ._class_model import ClassModel, LabelledRows
 from ._table import Places, least_distinct_rows
 
@@ -86,12 +86,9 @@ class ClassFeatures(NamedTuple):
 
         :param wanted: Positions in ``places``. The features of the others are left at 0.
         """
-        ranks, progress, first = Ranks.current, Progress(), self._of_batch(row := read(places[:1]))
-        features, size = (
-            first.new_zeros(len(places), first.size(1)),
-            rows_at_a_time(self.of_rows.batch_size, row.numel()),
-        )
-        batches = (torch.arange(len(places), device="cpu") if wanted is None else wanted).split(size)
+        ranks, progress, first = Ranks.current, Progress(), self._of_batch(read(places[:1]))
+        features = first.new_zeros(len(places), first.size(1))
+        batches = (torch.arange(len(places), device="cpu") if wanted is None else wanted).split(self.of_rows.batch_size)
         batches = batches if ranks is None else batches[ranks.rank :: ranks.count]
         with progress.counting(len(batches), True, "batch", "features"):
             for batch in filter(len, batches):

@@ -10,6 +10,7 @@ from gpytorch.kernels import Kernel
 from sklearn.base import BaseEstimator
 
 from .._saved import saved_as
+from .._support.memory import rows_at_a_time
 from ..kernels._finite_width import FiniteWidthKernel
 from ..kernels._network import NetworkKernel
 from ._cells import as_numbers
@@ -21,8 +22,6 @@ Inputs: TypeAlias = Array | list[Column]
 
 # Enough images to measure their scale or their spectrum.
 _SAMPLE_SIZE = 4096
-# Large images are turned into floats only about this many numbers at a time.
-_MOST_NUMBERS = 2**24
 
 
 def read_inputs(estimator: BaseEstimator, inputs: Any, *, reset: bool) -> Inputs:
@@ -93,10 +92,6 @@ class Preparation:
     def __call__(self, inputs: Array) -> Array:
         x = self.layout.for_torch(inputs.astype(float))
         return (x if self.scaling is None else self.scaling(x)).reshape(len(x), -1)
-
-
-def rows_at_a_time(wanted: int, numbers_in_a_row: int) -> int:
-    return min(wanted, math.ceil(_MOST_NUMBERS / numbers_in_a_row))
 
 
 def _sample(images: Array) -> Array:

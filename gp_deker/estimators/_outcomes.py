@@ -136,7 +136,9 @@ class Outcomes:
         return self.inverse(mean[:, None] + np.sqrt(variances_of(spread))[:, None] * _NODES) @ _WEIGHTS
 
     def spread(self, mean: Array, spread: Array) -> Array:
-        """The variances or the covariance matrix of the same."""
+        """The variances or the covariance matrix of the same. Without a transform they stay as they are."""
+        if self.transform is None:
+            return spread
         std = np.sqrt(variances_of(spread))
         values = self.inverse(mean[:, None] + std[:, None] * _NODES)
         values -= (values @ _WEIGHTS)[:, None]

@@ -177,18 +177,17 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
             return _stack(parts)
         spread: Spread = "variance" if return_std else "covariance" if return_cov else None
         check_is_fitted(self)
-        outcomes = self._outcomes
-        prediction = self._gaussian(X, spread or ("variance" if outcomes.transform else None), t)
-        center, is_transformed = prediction.mean, outcomes.transform is not None
-        mean = (
-            outcomes.mean(center, prediction.spread(include_noise=True)) if is_transformed else outcomes.inverse(center)
-        )
+        if (outcomes := self._outcomes).transform is None:
+            prediction = self._gaussian(X, spread, t)
+            mean = outcomes.inverse(prediction.mean)
+        else:
+            prediction = self._gaussian(X, spread or "variance", t)
+            mean = outcomes.mean(prediction.mean, prediction.spread(include_noise=True))
         if spread is None:
             return mean
         # Wild errors widen the spread, but have no say in the mean of a transformed target.
         noise = prediction.noise + np.square(outcomes.wild_std if t is None else 0.0)
-        result = prediction._replace(noise=noise).spread(include_noise)
-        result = outcomes.spread(center, result) if is_transformed else result
+        result = outcomes.spread(prediction.mean, prediction._replace(noise=noise).spread(include_noise))
         return mean, np.sqrt(result) if return_std else result
 
     def predict_quantiles(

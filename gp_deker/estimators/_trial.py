@@ -39,7 +39,7 @@ class Prepared(NamedTuple):
 
 
 class Trial:
-    """Every other kernel, fitted to neighbourhoods. Of the default ones, those are a smooth and a rough one."""
+    """Every second kernel, fitted to neighbourhoods. Of the default ones, those are a smooth and a rough one."""
 
     def __init__(self, prepared: Prepared) -> None:
         y = SoftValue.of(prepared.measured.y).softened(prepared.measured.y)

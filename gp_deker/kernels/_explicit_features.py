@@ -21,6 +21,7 @@ from .._network.weights import Weights
 from .._numerics.pair import GaussianPair, safe_sqrt
 from .._saved import saved_as
 from .._support.lazy_kernels import evaluate, lazy_matrix, unscaled
+from .._support.memory import rows_at_a_time
 from ._network import NetworkKernel
 
 #: Gives the rows at these places, so that they need not all be in memory.
@@ -90,12 +91,13 @@ class LayeredFeatures:
         self._kernel, self._landmarks, self._basis = base, dict[int, _Landmarks](), None
         nodes, generator = base._description.nodes, torch.Generator().manual_seed(0)
         positions = {i: math.prod(node.grid) for i, node in enumerate(nodes) if isinstance(node.operation, Activate)}
-        self._small_batch = max(1, _BATCH_ENTRIES // int(rank * max(positions.values(), default=1) ** 0.5))
+        self.batch_size = rows_at_a_time(self.batch_size, read(order[:1]).numel())
+        in_cache = _BATCH_ENTRIES // int(rank * max(positions.values(), default=1) ** 0.5)
+        self._small_batch = min(max(1, in_cache), self.batch_size)
         for place, size in positions.items():
             # The output holds the last activation's features once for each part of the image that it keeps apart.
-            parts = (
-                math.prod(_widening(node[0]) for node in nodes[place + 1 :]) if place == max(positions) else math.inf
-            )
+            later = (_widening(node.operation) for node in nodes[place + 1 :])
+            parts = math.prod(later) if place == max(positions) else math.inf
             # So each layer takes about the same work.
             count = max(min(int(2 * rank / min(size**0.5, parts)), rank), _LANDMARKS_A_DIRECTION)
             directions = max(count // _LANDMARKS_A_DIRECTION, int(rank / parts))

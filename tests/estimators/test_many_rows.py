@@ -154,7 +154,7 @@ def test_bytes_are_never_all_turned_into_floats(monkeypatch):
 
 
 def test_large_images_are_turned_into_floats_a_few_at_a_time(monkeypatch):
-    monkeypatch.setattr("gp_deker.estimators._class_inputs._MOST_NUMBERS", 2**16)
+    monkeypatch.setattr("gp_deker._support.memory._NUMBERS_AT_A_TIME", 2**16)
     images = np.random.default_rng(0).integers(256, size=(100, 100, 100, 3), dtype=np.uint8)
     classifier, peaks = InfiniteWidthClassifier(rank=16), []
     for count in (4, 100):
