@@ -1,5 +1,6 @@
 """Conditioning a zero-mean GP on its training rows: by Cholesky, by conjugate gradients, or through inducing rows."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -27,6 +28,8 @@ Spread = Literal["variance", "covariance"] | None
 JITTER_TRIES = 8
 # Each leave-one-out variance costs conjugate gradients a solve.
 _SAMPLED_ROWS = 256
+# The inverse of a Cholesky factor is computed in this many strips of columns.
+_STRIPS = 6
 
 
 class Prediction(NamedTuple):
@@ -228,8 +231,18 @@ def leave_out_by_factor(groups: Tensor, solved: Tensor, factor: Tensor) -> LeftO
     """:param solved: The inverse covariance times the targets, which may have several columns.
     :param factor: The covariance's Cholesky factor.
     """
-    inverse, rows = torch.cholesky_inverse(factor), torch.arange(len(groups)).to(groups)
-    return leave_out(rows, groups, solved, lambda members: inverse[members.unsqueeze(2), members.unsqueeze(1)], 1)
+
+    def of_strip(members: Tensor) -> Tensor:
+        # The inverse factor is 0 above its diagonal. Skipping that part takes half the time of a whole inverse.
+        first, places = int(members.min()), members.view(-1, 1)
+        units = factor.new_zeros(len(places), len(factor) - first).scatter_(1, places - first, 1.0)
+        columns = torch.linalg.solve_triangular(factor[first:, first:], units.T, upper=False).T.view(*members.shape, -1)
+        return torch.einsum("gin,gjn->gij", columns, columns)
+
+    def precisions(members: Tensor) -> Tensor:
+        return torch.cat([of_strip(each) for each in members.split(math.ceil(len(factor) / _STRIPS / members.size(1)))])
+
+    return leave_out(torch.arange(len(groups)).to(groups), groups, solved, precisions, len(factor))
 
 
 def leave_out(

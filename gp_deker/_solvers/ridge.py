@@ -11,6 +11,8 @@ from .posterior import JITTER_TRIES, chunks, leave_out, leave_out_by_factor
 
 # Rows are scaled to a prior variance of 1, except those below this share of the mean variance, such as a blank image.
 _LEAST_VARIANCE = 1e-6
+# Products of features are taken this many columns at a time.
+_STRIP = 1024
 
 
 class Conditioned(NamedTuple):
@@ -84,7 +86,7 @@ class WeightSpace:
 
         def precisions(members: Tensor) -> Tensor:
             rows = self._rows(members.flatten()) / noises[members].view(-1, 1)
-            whitened = torch.linalg.solve_triangular(factor.T, rows, upper=True, left=False).view(*members.shape, -1)
+            whitened = torch.linalg.solve_triangular(factor, rows.T, upper=False).T.view(*members.shape, -1)
             return noises[members].reciprocal().diag_embed() - whitened @ whitened.mT
 
         def left_out(groups: Tensor) -> Tensor:
@@ -97,11 +99,13 @@ class WeightSpace:
         return self._features[places] / self._stds[places].unsqueeze(-1)
 
     def _products(self, noises: Tensor) -> Tensor:
-        """They take most of the time, and serve all multiples of these noises."""
+        """At least their lower triangle. They take long, and serve all multiples of these noises."""
         if self._latest is None or not torch.allclose(self._latest[0], noises, rtol=1e-12, atol=0):
-            total = noises.new_zeros(self._features.size(1), self._features.size(1))
+            size = self._features.size(1)
+            total = noises.new_zeros(size, size)
             for each in self._chunks:
                 rows = self._rows(each) / noises[each].sqrt().unsqueeze(-1)
-                total.addmm_(rows.T, rows)
+                for first in range(0, size, _STRIP):
+                    total[first:, first : first + _STRIP].addmm_(rows[:, first:].T, rows[:, first : first + _STRIP])
             self._latest = noises, total
         return self._latest[1]

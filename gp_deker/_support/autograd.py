@@ -51,7 +51,8 @@ def outside_inference_mode() -> Iterator[None]:
 
 def recomputed(function: Callable[[Argument], Result], argument: Argument) -> Result:
     """``function(argument)``, keeping no intermediate results. Inside ``torch.func`` they have to be kept."""
-    if _can_save_plainly():
+    # A checkpoint's first use imports torch's compiler, which takes seconds.
+    if torch.is_grad_enabled() and _can_save_plainly():
         return checkpoint(function, argument, use_reentrant=False, preserve_rng_state=False)
     return function(argument)
 

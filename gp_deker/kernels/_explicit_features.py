@@ -34,7 +34,7 @@ _LANDMARKS_A_DIRECTION = 4
 # Its landmarks are drawn from this many times as many places, in at least this many rows.
 _CANDIDATES, _FEWEST_ROWS = 4, 64
 # A batch's landmarks times positions, so that an activation stays in the cache.
-_BATCH_ENTRIES = 2**20
+_BATCH_ENTRIES = 2**21
 
 
 @saved_as("landmark features")
