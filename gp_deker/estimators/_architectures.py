@@ -23,9 +23,9 @@ def _pooling() -> nn.Module:
     return nn.AvgPool2d(2, ceil_mode=True)
 
 
-def _readout(channels: int, side: int) -> list[nn.Module]:
-    """From the averages over ``side x side`` parts of the image."""
-    return [nn.AdaptiveAvgPool2d(side), nn.Flatten(), nn.Linear(channels * side**2, 1, bias=False)]
+def _readout(channels: int, parts: int) -> list[nn.Module]:
+    """From the averages over ``parts x parts`` parts of the image."""
+    return [nn.AdaptiveAvgPool2d(parts), nn.Flatten(), nn.Linear(channels * parts**2, 1, bias=False)]
 
 
 def _ckn(channels: int, side: int) -> list[nn.Module]:

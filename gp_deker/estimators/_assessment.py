@@ -42,7 +42,7 @@ class Judged(NamedTuple):
     @property
     def wild_variance(self) -> float:
         """What taming took off the errors' mean square. One that reached its bound is a mistake, and not noise."""
-        squares, is_noise = self.tamed**2, ~np.isclose(self.trust, _LARGEST_ERROR**-4)
+        squares, is_noise = self.tamed**2, ~np.isclose(self.trust, _trust_in(_LARGEST_ERROR))
         return float(np.mean(is_noise * (self.errors**2 - squares).clip(max=_MOST_ADDED * squares.sum())))
 
 
@@ -85,7 +85,7 @@ def assess(
         limit = _limit_of_trust((errors / np.sqrt(usual * variance))[~is_atom[places]])
         limits = limit * np.sqrt(allowed * variance + _KERNEL_DOUBT * signal[at])
         bounded = errors.clip(-_LARGEST_ERROR * limits, _LARGEST_ERROR * limits)
-        return Judged(bounded, (np.abs(bounded) / limits).clip(1) ** -4)
+        return Judged(bounded, _trust_in(np.abs(bounded) / limits))
 
     errors = measured.y[places] - mean[at]
     variance = signal[at] + ((own + shared) * measured.counts / measured.weights + measured.known)[places]
@@ -105,6 +105,11 @@ def assess(
     function = function._replace(scale=level * (1 + 2 * used / (1 - used) * len(scored) / rows.counts.sum()))
     calibrated = mean[at], level * factors[at] * variance, loudness[at] / loudness[at].mean()
     return Assessment(weights, relevant, function, places, *calibrated, now)
+
+
+def _trust_in(sizes: Array | float) -> Array:
+    """Of errors, in units of their limit."""
+    return np.maximum(sizes, 1.0) ** -4
 
 
 def _limit_of_trust(errors: Array) -> float:

@@ -133,25 +133,27 @@ class Outcomes:
 
     def mean(self, mean: Array, spread: Array) -> Array:
         """Of the inverse of a Gaussian with this mean, and these variances or this covariance matrix."""
-        return self.inverse(mean[:, None] + np.sqrt(variances_of(spread))[:, None] * _NODES) @ _WEIGHTS
+        return self._at_nodes(mean, spread) @ _WEIGHTS
 
     def spread(self, mean: Array, spread: Array) -> Array:
         """The variances or the covariance matrix of the same. Without a transform they stay as they are."""
         if self.transform is None:
             return spread
-        std = np.sqrt(variances_of(spread))
-        values = self.inverse(mean[:, None] + std[:, None] * _NODES)
+        values = self._at_nodes(mean, spread)
         values -= (values @ _WEIGHTS)[:, None]
         variances = values**2 @ _WEIGHTS
         if spread.ndim == 1:
             return variances
         # Mehler's formula: polynomials of one degree are correlated by that power of the Gaussians' correlation.
-        std = np.where(std > 0, std, 1.0)
+        std = np.sqrt(np.where(spread.diagonal() > 0, spread.diagonal(), 1.0))
         correlation, covariance = spread / np.outer(std, std), np.zeros_like(spread)
         for coefficients in ((values * _WEIGHTS) @ _POLYNOMIALS).T[::-1]:
             covariance = (covariance + np.outer(coefficients, coefficients)) * correlation
         np.fill_diagonal(covariance, variances)
         return covariance
+
+    def _at_nodes(self, mean: Array, spread: Array) -> Array:
+        return self.inverse(mean[:, None] + np.sqrt(variances_of(spread))[:, None] * _NODES)
 
 
 def variances_of(spread: Array) -> Array:
