@@ -121,13 +121,16 @@ def mix(weights: Array, means: Array, spreads: Array) -> Array:
 
 
 def stacking_weights(errors: Array, variances: Array) -> Array:
-    """The weights under which the mixture's mean and variance give the best log score, each kept off 0 by a prior."""
+    """The weights that make the mixture's standardised errors least, each kept off 0 by a prior.
+
+    A log score would trade a worse mean for a better variance, which the calibration gets right in any case.
+    """
+    standardised = errors / np.sqrt(variances.mean(0))
+    products = standardised @ standardised.T
 
     def loss(logits: Array) -> float:
         weights = softmax(logits)
-        variance = mix(weights, errors, variances)
-        misfit = (np.log(variance) + (weights @ errors) ** 2 / variance).sum() / 2
-        return (misfit - log_softmax(logits).sum()) / errors.shape[1]
+        return np.log(weights @ products @ weights + 1e-12) / 2 - log_softmax(logits).sum() / errors.shape[1]
 
     with GLOBAL_STATE_LOCK:
         return softmax(minimize(loss, np.zeros(len(errors)), method="BFGS", jac="3-point", tol=1e-8).x)
