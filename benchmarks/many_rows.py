@@ -63,7 +63,7 @@ def fashion(folder: Path) -> list[np.ndarray]:
 def measured(method: Callable[..., str], *data: object) -> list[object]:
     start = time.perf_counter()
     result = method(*data)
-    return [result, round(time.perf_counter() - start), peak_bytes() / 1e9]
+    return [result, round(time.perf_counter() - start, 1), peak_bytes() / 1e9]
 
 
 def main() -> None:

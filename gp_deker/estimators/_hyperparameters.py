@@ -28,6 +28,7 @@ from .._fitting.start import scale_to_data
 from .._solvers.neighbors import NeighborSearch
 from .._solvers.posterior import JITTER_TRIES
 from .._support.lazy_kernels import evaluate, unscaled
+from ..kernels._base import RecursiveKernel
 from ._kernels import active_features, relevances, with_lengthscales
 from ._model import TabularGP
 from ._routes import BLOCKS, NEIGHBORS, set_matrix_free
@@ -93,15 +94,18 @@ class KernelFit(gpytorch.Module):
         """
         if is_local:
             search = NeighborSearch(rows.x, (guide or self).relevances)
-            places = [search.nearest(rows.x[subset[:: NEIGHBORS // 2]], NEIGHBORS)]
+            places = search.nearest(rows.x[subset[:: NEIGHBORS // 2]], NEIGHBORS)
         else:
             places = _blocks(rows, subset)
-        blocks, distinct = [rows.select(each) for each in places], [rows.select(np.unique(each)) for each in places]
-        self._has_groups = any(each.counts.sum() > len(np.unique(each.groups)) for each in distinct)
+        # One batch is quicker, but a user's own kernel may take none.
+        is_batched = isinstance(unscaled(self.kernel).base, RecursiveKernel) or is_local
+        blocks = [rows.select(each) for each in ([places] if is_batched else places)]
+        distinct = rows.select(np.unique(places))
+        self._has_groups = distinct.counts.sum() > len(np.unique(distinct.groups))
         set_matrix_free(self.kernel, False)
         # A fit that ended near the limits of rounding may lie beyond them on other rows.
         if not (self._is_started and self._search(blocks)):
-            self._start(distinct[0], None if guide is self else guide)
+            self._start(distinct, None if guide is self else guide)
             if not self._search(blocks):
                 raise NotPSDError("The kernel gives no valid covariance for these rows. Check it, or use the default.")
 
@@ -213,10 +217,12 @@ def draw_subset(groups: Places, size: int, random: np.random.RandomState) -> Pla
     return np.lexsort([random.permutation(len(groups)), random.permutation(len(groups))[groups]])[:size]
 
 
-def _blocks(rows: DistinctRows, subset: Places) -> list[Places]:
-    """Slices along the first principal axis, so that near rows mostly stay together."""
+def _blocks(rows: DistinctRows, subset: Places) -> Places:
+    """``blocks x rows``: slices along the first principal axis, so that near rows mostly stay together."""
     if (count := min(BLOCKS, math.ceil(len(subset) / _BLOCK_SIZE))) > 1:
         x, groups = rows.x[subset], rows.groups[subset]
         along = randomized_svd(x - x.mean(0), 1, random_state=0)[0][:, 0]
         subset = subset[np.lexsort([groups, np.bincount(groups, along)[groups] / np.bincount(groups)[groups]])]
-    return [np.sort(each) for each in np.array_split(subset, count)]
+    # Blocks of one size may share a row.
+    size = math.ceil(len(subset) / count)
+    return np.sort([subset[start : start + size] for start in np.linspace(0, len(subset) - size, count, dtype=int)])

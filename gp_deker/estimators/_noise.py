@@ -92,8 +92,9 @@ def _regress_log_variance(sets: list[Array], squares: Array, counts: Array, fold
     variances, gram = np.array([100.0, *[_PRIOR_VARIANCE] * (len(sets) - 1)]), (features.T * precisions) @ features
 
     def step(logs: Array, covariance: Array, weights: Array) -> Array:
+        """The next coefficients, of one regression or of a stack of them."""
         slopes = _FREEDOM - _FREEDOM * (_FREEDOM + 1) / (_FREEDOM + squares / np.exp(logs))
-        return covariance @ (features.T @ (weights * (logs + (slopes * (1 + 3 / _FREEDOM)))))
+        return np.einsum("...ij,...j", covariance, weights * (logs + slopes * (1 + 3 / _FREEDOM)) @ features)
 
     logs = start = np.full(len(squares), np.log(np.quantile(squares, 0.8) + 1e-3))
     for _ in range(_ITERATIONS):
@@ -103,13 +104,12 @@ def _regress_log_variance(sets: list[Array], squares: Array, counts: Array, fold
         fixed = np.bincount(labels, 1 - covariance.diagonal() / variances[labels], len(sets))
         variances[1:] = (np.bincount(labels, coefficients**2, len(sets)) + _PRIOR_VARIANCE)[1:] / (fixed[1:] + 1)
 
-    left_out = start.copy()
-    for is_out in folds == np.unique(folds)[:, None]:
-        own, refitted = (features[is_out].T * precisions[is_out]) @ features[is_out], start
-        covariance = np.linalg.inv(gram - own + np.diag(1 / variances[labels]))
-        for _ in range(_ITERATIONS):
-            refitted = (features @ step(refitted, covariance, precisions * ~is_out)).clip(refitted - 2, refitted + 2)
-        left_out[is_out] = refitted[is_out].clip(logs.min(), logs.max())
+    is_out, refitted = folds == np.unique(folds)[:, None], start
+    own = np.array([(features[each].T * precisions[each]) @ features[each] for each in is_out])
+    covariances = np.linalg.inv(gram - own + np.diag(1 / variances[labels]))
+    for _ in range(_ITERATIONS):
+        refitted = (step(refitted, covariances, precisions * ~is_out) @ features.T).clip(refitted - 2, refitted + 2)
+    left_out = refitted.sum(0, where=is_out).clip(logs.min(), logs.max())
     return _Regression(np.split(coefficients, np.cumsum(sizes)[:-1]), logs, left_out)
 
 

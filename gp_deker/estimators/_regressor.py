@@ -25,8 +25,8 @@ from ._base import check_device, fitting, named_relevances
 from ._encoding import TableEncoding
 from ._ensemble import Gaussian
 from ._features import SoftValue, features_of
-from ._hyperparameters import KernelFit, Settings, draw_subset
-from ._kernels import KernelLike, detail_for, kernels_for
+from ._hyperparameters import Settings, draw_subset
+from ._kernels import KernelLike, detail_for
 from ._outcomes import Outcomes, Residuals, shared_value
 from ._routes import (
     FEW_ROWS,
@@ -273,16 +273,15 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
     def _fit(self, columns: list[Column], observed: Observed) -> Mask:
         """Returns whether each row is distrusted."""
         inducing, random = check_count("num_inducing", self.num_inducing), check_random_state(self.random_state)
-        self._encoding, measured, subset, kernels, settings, guide = self._prepare(columns, observed, random)
-        models = [KernelFit(kernel, settings) for kernel in kernels]
-        transform = choose_transform(self.target_transform, measured, models[guide], random)
+        self._encoding, measured, subset, models, _, guide = self._prepare(columns, observed, random)
+        transform = choose_transform(self.target_transform, measured, guide, random)
         y, known = measured.y, measured.known
         z, known = (y, known) if transform is None else (transform(y), known * transform.slope(y) ** 2)
         self._target = target = Standardizer.of(SoftValue.of(z).softened(z))
         measured = measured._replace(y=target(z), known=known / target.scale / target.scale)
         atom = shared_value(y, measured.counts)
         plan = RoutePlan.of(self.route_, inducing)
-        ensemble, found, is_distrusted = train(models, models[guide], measured, y == atom, subset, plan)
+        ensemble, found, is_distrusted = train(models, guide, measured, y == atom, subset, plan)
         if observed.groups is not None:
             ensemble = replace(ensemble, repeats={})
         self._ensemble = ensemble if self.calibrate else replace(ensemble, factor=None)
@@ -309,10 +308,10 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         check_large_table(self.route, self.kernel, columns, self.num_inducing, device := check_device(self.device))
         encoding = TableEncoding.of(columns, detail_for(self.kernel, len(columns)))
         measured = Measurements.of(encoding(columns), observed, encoding.even_features)
-        rows, parts = len(measured.x), encoding.part_of_each_feature
-        subset, kernels = draw_subset(measured.groups, subset_size, random), kernels_for(self.kernel, encoding)
-        check_subset(kernels, len(subset), device)
-        chosen = Prepared(encoding, measured, subset, kernels, Settings(max_iter, self.progress, device, parts))
+        settings = Settings(max_iter, self.progress, device, encoding.part_of_each_feature)
+        rows, subset = len(measured.x), draw_subset(measured.groups, subset_size, random)
+        chosen = Prepared.of(encoding, measured, subset, self.kernel, settings)
+        check_subset(kernels := [model.kernel for model in chosen.models], len(subset), device)
         self.route_ = choose_route(self.route, kernels, rows, self.num_inducing, device)
         if self.route_ == "matrix_free":
             for kernel in kernels:

@@ -1,11 +1,9 @@
 """A table made ready for the regressor and, if it is long, trials of which features, kernel and route suit it."""
 
-from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from gpytorch.kernels import ScaleKernel
 
 from ._encoding import TableEncoding
 from ._features import SoftValue
@@ -25,37 +23,46 @@ class Prepared(NamedTuple):
     encoding: TableEncoding
     measured: Measurements
     subset: Places
-    kernels: list[ScaleKernel]
+    models: list[KernelFit]
     settings: Settings
-    #: The place of the kernel that is fitted first. It judges the targets, and the others start from it.
-    guide: int = 0
+    #: The model that is fitted first. It judges the targets, and the others start from it.
+    guide: KernelFit
+
+    @classmethod
+    def of(
+        cls, encoding: TableEncoding, measured: Measurements, subset: Places, choice: KernelChoice, settings: Settings
+    ) -> "Prepared":
+        """:param choice: The user's kernels."""
+        models = [KernelFit(kernel, settings) for kernel in kernels_for(choice, encoding)]
+        return cls(encoding, measured, subset, models, settings, models[0])
 
     def without_steps(self, choice: KernelChoice) -> "Prepared":
-        """:param choice: The user's kernels."""
         encoding = replace(self.encoding, parts=[part for part in self.encoding.parts if not part.has_steps])
         measured = self.measured._replace(x=self.measured.x[:, self.encoding.even_features])
         settings = self.settings._replace(parts=encoding.part_of_each_feature)
-        return Prepared(encoding, measured, self.subset, kernels_for(choice, encoding), settings)
+        return Prepared.of(encoding, measured, self.subset, choice, settings)
 
 
 class Trial:
-    """Every second kernel, fitted to neighbourhoods. Of the default ones, those are a smooth and a rough one."""
+    """Every second kernel, fitted to neighbourhoods. Of the default ones, those are a smooth and a rough one.
+
+    Their later fits start where these end.
+    """
 
     def __init__(self, prepared: Prepared) -> None:
         y = SoftValue.of(prepared.measured.y).softened(prepared.measured.y)
         self._rows = prepared.measured._replace(known=0 * y).merged(Standardizer.of(y)(y))
         self._x = torch.from_numpy(self._rows.x).to(prepared.settings.device)
-        tried = list(enumerate(prepared.kernels))[::2]
-        models = {place: KernelFit(deepcopy(kernel), prepared.settings) for place, kernel in tried}
+        tried = prepared.models[::2]
         # After its first fit, the first kernel's relevances give the neighbours.
-        for model in [models[0], *models.values()]:
-            model.fit(self._rows, prepared.subset, models[0], is_local=True)
-        self.error, guide = min((self._error_of(model, NEIGHBORS), place) for place, model in models.items())
-        self.prepared, self._best = prepared._replace(guide=guide), models[guide]
+        for model in [tried[0], *tried]:
+            model.fit(self._rows, prepared.subset, tried[0], is_local=True)
+        errors = {model: self._error_of(model, NEIGHBORS) for model in tried}
+        self.error, self.prepared = min(errors.values()), prepared._replace(guide=min(errors, key=errors.__getitem__))
 
     def needs_far_rows(self) -> bool:
         """A smooth target gains from all rows. For a rough one the nearest say nearly everything."""
-        return self._error_of(self._best, 4 * NEIGHBORS) < (1 - _LEAST_GAIN) * self.error
+        return self._error_of(self.prepared.guide, 4 * NEIGHBORS) < (1 - _LEAST_GAIN) * self.error
 
     def _error_of(self, model: KernelFit, neighbors: int) -> float:
         member = Member(model, self._rows, self._x, RoutePlan("neighbors", neighbors, _TRIED))

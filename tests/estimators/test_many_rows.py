@@ -12,7 +12,7 @@ from sklearn.metrics import log_loss
 
 from gp_deker import NTKernel
 from gp_deker._solvers.neighbors import NeighborPosterior, NeighborSearch
-from gp_deker.estimators import InfiniteWidthClassifier, _class_features, _regressor
+from gp_deker.estimators import InfiniteWidthClassifier, _class_features, _regressor, _trial
 
 from ..support import dense
 from .support import covered, curve, quick, table
@@ -87,7 +87,13 @@ def test_a_long_table_keeps_its_steps_only_if_they_pay(monkeypatch):
 
 
 def test_a_smooth_first_kernel_does_not_misjudge_a_long_rough_table(monkeypatch):
+    def afresh(*arguments):
+        """The two regressors' trials end a little apart, and their fits are to start alike."""
+        (trial := _trial.best_trial(*arguments)).prepared.guide.forget_start()
+        return trial
+
     monkeypatch.setattr(_regressor, "FEW_ROWS", 500)
+    monkeypatch.setattr(_regressor, "best_trial", afresh)
     x = table(600)[0][:, :1]
     y = x[:, 0] + np.cumsum(np.random.default_rng(1).standard_t(3, 600))[x[:, 0].argsort().argsort()] / 50
     kernels = [LinearKernel(), LinearKernel(), MaternKernel(0.5)]

@@ -88,6 +88,24 @@ def test_weights_go_to_the_better_predictions():
     assert stacking_weights(errors, np.ones((2, 500)) * [[1.0], [25.0]])[0] > 0.95
 
 
+@pytest.mark.parametrize("claimed", [[1.0, 4.0], [0.1, 0.4], [4.0, 1.0]])
+def test_weights_give_the_best_mean_whatever_variances_are_claimed(claimed):
+    """Independent errors are best averaged by their precisions."""
+    errors = np.random.default_rng(0).normal(size=(2, 20_000)) * [[1.0], [2.0]]
+    variances = np.outer(claimed, np.ones(20_000))
+    np.testing.assert_allclose(stacking_weights(errors, variances), [0.8, 0.2], atol=0.01)
+
+
+def test_a_kernel_that_takes_no_batches_fits_several_blocks_of_rows():
+    class Unbatched(MaternKernel):
+        def forward(self, x1, x2, **params):
+            assert x1.dim() == 2
+            return super().forward(x1, x2, **params)
+
+    x, y = table(500)
+    assert np.abs(InfiniteWidthRegressor(Unbatched).fit(x, y).predict(TEST) - curve(TEST)).mean() < 0.1
+
+
 def test_all_forms_of_a_prediction_agree(default):
     (mean, std), (_, covariance) = default.predict(TEST, return_std=True), default.predict(TEST, return_cov=True)
     np.testing.assert_allclose(default.predict(TEST), mean)
