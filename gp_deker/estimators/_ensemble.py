@@ -123,7 +123,7 @@ def mix(weights: Array, means: Array, spreads: Array) -> Array:
 def stacking_weights(errors: Array, variances: Array) -> Array:
     """The weights that make the mixture's standardised errors least, each kept off 0 by a prior.
 
-    A log score would trade a worse mean for a better variance, which the calibration gets right in any case.
+    A log score would trade a worse mean for a better variance, but the calibration sets the variance afterwards.
     """
     standardised = errors / np.sqrt(variances.mean(0))
     products = standardised @ standardised.T
