@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from .._saved import saved_as
-from .._support.lazy_kernels import evaluate, lazy_matrix
+from .._support.lazy_kernels import active_part, evaluate, gram_matrices, lazy_matrix
 from .._support.precision import full_precision
 from .._support.reporting import Progress
 from .posterior import LeftOut, Prediction, Spread, chunks
@@ -106,7 +106,7 @@ class NeighborPosterior:
         with full_precision(x.device), progress.counting(len(x), True, "row", "neighbours"):
             for own, others, used in zip(x.split(size), near.split(size), is_used.split(size), strict=True):
                 rows = torch.cat([self._x[others], own.unsqueeze(1)], 1)
-                matrix = self._matrix(rows, rows)
+                matrix = gram_matrices(self._kernel, active_part(self._kernel, rows))
                 among, cross = matrix[:, :-1, :-1], matrix[:, :-1, -1:] * used.unsqueeze(-1)
                 if not used.all():
                     among = among * (used.unsqueeze(1) & used.unsqueeze(2))
@@ -124,12 +124,10 @@ class NeighborPosterior:
         sparse, covariance = maps.to_sparse(), x.new_zeros(len(x), len(x))
         with full_precision(x.device):
             for chunk in chunks(len(rows), len(rows)):
-                moved = sparse @ self._matrix(rows, rows[chunk]) + maps[:, chunk] * noise[chunk]
+                matrix = evaluate(lazy_matrix(self._kernel, rows, rows[chunk])).to_dense()
+                moved = sparse @ matrix + maps[:, chunk] * noise[chunk]
                 covariance += maps[:, chunk].to_sparse() @ moved.T
         return (covariance + covariance.T) / 2
-
-    def _matrix(self, left: Tensor, right: Tensor) -> Tensor:
-        return evaluate(lazy_matrix(self._kernel, left, right)).to_dense()
 
 
 def _query(tree: KDTree, points: Points, count: int) -> Places:

@@ -9,6 +9,7 @@ import functools
 import operator
 from typing import Any, NamedTuple
 
+import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator, to_linear_operator
@@ -56,6 +57,14 @@ def evaluate(covariance: LinearOperator) -> LinearOperator:
         return evaluate(signal) + noise
     with GLOBAL_STATE_LOCK:
         return covariance.evaluate_kernel()
+
+
+def gram_matrices(kernel: Kernel, x: Tensor) -> Tensor:
+    """Of ``... x n x active columns``. A user's own kernel may take no batches, so it gets one matrix at a time."""
+    packages = {type(part).__module__.split(".")[0] for part in (kernel, *kernel.sub_kernels())}
+    if x.dim() > 2 and not packages <= {"gpytorch", "gp_deker"}:
+        return torch.stack([gram_matrices(kernel, each) for each in x])
+    return _evaluate(kernel, x, x, {}).to_dense()
 
 
 def diagonal(covariance: LinearOperator) -> Tensor:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import ScaleKernel
-from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.likelihoods import GaussianLikelihood
 from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.utils.cholesky import psd_safe_cholesky
@@ -27,8 +26,7 @@ from .._fitting.search import Patience, Search
 from .._fitting.start import scale_to_data
 from .._solvers.neighbors import NeighborSearch
 from .._solvers.posterior import JITTER_TRIES
-from .._support.lazy_kernels import evaluate, unscaled
-from ..kernels._base import RecursiveKernel
+from .._support.lazy_kernels import gram_matrices, unscaled
 from ._kernels import active_features, relevances, with_lengthscales
 from ._model import TabularGP
 from ._routes import BLOCKS, NEIGHBORS, set_matrix_free
@@ -97,10 +95,7 @@ class KernelFit(gpytorch.Module):
             places = search.nearest(rows.x[subset[:: NEIGHBORS // 2]], NEIGHBORS)
         else:
             places = _blocks(rows, subset)
-        # One batch is quicker, but a user's own kernel may take none.
-        is_batched = isinstance(unscaled(self.kernel).base, RecursiveKernel) or is_local
-        blocks = [rows.select(each) for each in ([places] if is_batched else places)]
-        distinct = rows.select(np.unique(places))
+        blocks, distinct = rows.select(places), rows.select(np.unique(places))
         self._has_groups = distinct.counts.sum() > len(np.unique(distinct.groups))
         set_matrix_free(self.kernel, False)
         # A fit that ended near the limits of rounding may lie beyond them on other rows.
@@ -143,7 +138,7 @@ class KernelFit(gpytorch.Module):
         x, (own, shared) = self._tensor(rows.x)[..., self._active] * self._lift(), self._noise()
         if not x.sum().isfinite():
             raise NanError("A lengthscale is out of range.")
-        matrix = evaluate(LazyEvaluatedKernelTensor(x, x, kernel=self.kernel)).to_dense()
+        matrix = gram_matrices(self.kernel, x)
         noises = (own + shared * self._tensor(rows.counts)) / self._tensor(rows.weights) + self._tensor(rows.known)
         if self._has_groups:
             are_peers = (rows.groups[..., None] == rows.groups[..., None, :]) & ~np.eye(x.size(-2), dtype=bool)
@@ -153,8 +148,8 @@ class KernelFit(gpytorch.Module):
             matrix = matrix.index_put(tuple(map(torch.tensor, pairs)), entries, accumulate=True)
         return to_linear_operator(matrix).add_diagonal(noises)
 
-    def _log_posterior(self, blocks: list[DistinctRows]) -> Tensor:
-        (own, shared), outputs, total = self._noise(), blocks[0].y.shape[-1], sum(map(self.log_likelihood, blocks))
+    def _log_posterior(self, blocks: DistinctRows) -> Tensor:
+        (own, shared), outputs, total = self._noise(), blocks.y.shape[-1], self.log_likelihood(blocks)
         squares = (self._offsets() / _PRIOR_SCALE).square()
         prior = -(_PRIOR_FREEDOM + 1) / 2 * (squares / _PRIOR_FREEDOM).log1p().sum()
         # As much as three rows would, this speaks for independent noise. The offset lets copies overrule it.
@@ -178,9 +173,9 @@ class KernelFit(gpytorch.Module):
         self.raw_noise.copy_(self.raw_noise_constraint.inverse_transform(noise))
         self._is_started = True
 
-    def _search(self, blocks: list[DistinctRows]) -> bool:
+    def _search(self, blocks: DistinctRows) -> bool:
         """Returns whether the start was valid."""
-        max_iter, points = self._settings.max_iter, sum(each.counts.size for each in blocks)
+        max_iter, points = self._settings.max_iter, blocks.counts.size
         ties = {part.raw_lengthscale: torch.tensor(self._parts).to(self._active) for part in self._scaled}
         coordinates = Coordinates(self.train(), {}, ties)
 

@@ -96,14 +96,17 @@ def test_weights_give_the_best_mean_whatever_variances_are_claimed(claimed):
     np.testing.assert_allclose(stacking_weights(errors, variances), [0.8, 0.2], atol=0.01)
 
 
-def test_a_kernel_that_takes_no_batches_fits_several_blocks_of_rows():
+@pytest.mark.parametrize("route", ["exact", "neighbors"])
+def test_a_kernel_that_takes_no_batches_fits_blocks_and_neighbourhoods(route):
     class Unbatched(MaternKernel):
         def forward(self, x1, x2, **params):
             assert x1.dim() == 2
             return super().forward(x1, x2, **params)
 
     x, y = table(500)
-    assert np.abs(InfiniteWidthRegressor(Unbatched).fit(x, y).predict(TEST) - curve(TEST)).mean() < 0.1
+    own, stock = (InfiniteWidthRegressor(each, route=route).fit(x, y) for each in (Unbatched, MaternKernel))
+    assert np.abs(own.predict(TEST) - curve(TEST)).mean() < 0.1
+    np.testing.assert_allclose(own.predict(TEST), stock.predict(TEST), atol=1e-4)
 
 
 def test_all_forms_of_a_prediction_agree(default):
