@@ -231,16 +231,15 @@ def leave_out_by_factor(groups: Tensor, solved: Tensor, factor: Tensor) -> LeftO
     """:param solved: The inverse covariance times the targets, which may have several columns.
     :param factor: The covariance's Cholesky factor.
     """
-
-    def of_strip(members: Tensor) -> Tensor:
-        # The inverse factor is 0 above its diagonal. Skipping that part takes half the time of a whole inverse.
-        first, places = int(members.min()), members.view(-1, 1)
-        units = factor.new_zeros(len(places), len(factor) - first).scatter_(1, places - first, 1.0)
-        columns = torch.linalg.solve_triangular(factor[first:, first:], units.T, upper=False).T.view(*members.shape, -1)
-        return torch.einsum("gin,gjn->gij", columns, columns)
+    # The inverse factor is 0 above its diagonal. Skipping that part takes half the time of a whole inverse.
+    columns, width = torch.eye(len(factor), dtype=factor.dtype, device=factor.device), math.ceil(len(factor) / _STRIPS)
+    for first in range(0, len(factor), width):
+        strip = columns[first : first + width, first:]
+        strip.copy_(torch.linalg.solve_triangular(factor[first:, first:], strip.T, upper=False).T)
 
     def precisions(members: Tensor) -> Tensor:
-        return torch.cat([of_strip(each) for each in members.split(math.ceil(len(factor) / _STRIPS / members.size(1)))])
+        own = columns[members]
+        return torch.einsum("gin,gjn->gij", own, own)
 
     return leave_out(torch.arange(len(groups)).to(groups), groups, solved, precisions, len(factor))
 
