@@ -26,7 +26,7 @@ from .._fitting.search import Patience, Search
 from .._fitting.start import scale_to_data
 from .._solvers.neighbors import NeighborSearch
 from .._solvers.posterior import JITTER_TRIES
-from .._support.lazy_kernels import gram_matrices, unscaled
+from .._support.lazy_kernels import active_part, gram_matrices, unscaled
 from ._kernels import active_features, relevances, with_lengthscales
 from ._model import TabularGP
 from ._routes import BLOCKS, NEIGHBORS, set_matrix_free
@@ -57,7 +57,7 @@ class KernelFit(gpytorch.Module):
 
     def __init__(self, kernel: ScaleKernel, settings: Settings) -> None:
         super().__init__()
-        self.kernel, self._settings, self.iterations, self._is_started = kernel, settings, 0, False
+        self.kernel, self.settings, self.iterations, self._is_started = kernel, settings, 0, False
         self.raw_centre, self.raw_noise = torch.nn.Parameter(torch.zeros(())), torch.nn.Parameter(torch.zeros(2))
         self.register_constraint("raw_noise", GreaterThan(settings.noise_floor))
         self.to(settings.device, torch.float64)
@@ -72,7 +72,7 @@ class KernelFit(gpytorch.Module):
 
     @property
     def relevances(self) -> Array:
-        return relevances(self.kernel, len(self._settings.parts))
+        return relevances(self.kernel, len(self.settings.parts))
 
     @property
     def freedom(self) -> float:
@@ -135,13 +135,13 @@ class KernelFit(gpytorch.Module):
         return (1 + _LEAST_RELEVANCE**2 * squares[self._first_features].mean() / squares).sqrt()
 
     def _covariance(self, rows: DistinctRows) -> LinearOperator:
-        x, (own, shared) = self._tensor(rows.x)[..., self._active] * self._lift(), self._noise()
-        if not x.sum().isfinite():
+        if not (lift := self._lift()).isfinite().all():
             raise NanError("A lengthscale is out of range.")
-        matrix = gram_matrices(self.kernel, x)
+        matrix = gram_matrices(self.kernel, active_part(self.kernel, self._tensor(rows.x)) * lift)
+        own, shared = self._noise()
         noises = (own + shared * self._tensor(rows.counts)) / self._tensor(rows.weights) + self._tensor(rows.known)
         if self._has_groups:
-            are_peers = (rows.groups[..., None] == rows.groups[..., None, :]) & ~np.eye(x.size(-2), dtype=bool)
+            are_peers = (rows.groups[..., None] == rows.groups[..., None, :]) & ~np.eye(matrix.size(-1), dtype=bool)
             pairs = *batch, first, second = np.nonzero(are_peers)
             sizes = np.sqrt(rows.counts / rows.weights)
             entries = shared * self._tensor(sizes[(*batch, first)] * sizes[(*batch, second)])
@@ -169,13 +169,13 @@ class KernelFit(gpytorch.Module):
         scale_to_data(model, proportions=self._tensor(1 / known)[self._active])
         self.raw_centre.add_(self._offsets().median().nan_to_num())
         noise = self._tensor([_START_NOISE, _START_NOISE / 3] if guide is None else guide.noise)
-        noise = noise.clamp_min(1e-3 + self._settings.noise_floor)
+        noise = noise.clamp_min(1e-3 + self.settings.noise_floor)
         self.raw_noise.copy_(self.raw_noise_constraint.inverse_transform(noise))
         self._is_started = True
 
     def _search(self, blocks: DistinctRows) -> bool:
         """Returns whether the start was valid."""
-        max_iter, points = self._settings.max_iter, blocks.counts.size
+        max_iter, points = self.settings.max_iter, blocks.counts.size
         ties = {part.raw_lengthscale: torch.tensor(self._parts).to(self._active) for part in self._scaled}
         coordinates = Coordinates(self.train(), {}, ties)
 
@@ -192,7 +192,7 @@ class KernelFit(gpytorch.Module):
         patience = Patience(window=3, gain=np.clip(points / 400, 0.25, 2.5))
         search = Search(objective, coordinates.read(), Bounds(coordinates.lower, coordinates.upper), points, patience)
         name = type(unscaled(self.kernel).base).__name__
-        with tqdm(desc=name, disable=not self._settings.progress) as bar, searching(self):
+        with tqdm(desc=name, disable=not self.settings.progress) as bar, searching(self):
             search.run(max_iter, None, lambda _: bar.update())
         coordinates.write(search.position)
         for part in self._scaled:
@@ -204,7 +204,7 @@ class KernelFit(gpytorch.Module):
         return search.loss < math.inf
 
     def _tensor(self, values: object) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.float64, device=self._settings.device)
+        return torch.as_tensor(values, dtype=torch.float64, device=self.settings.device)
 
 
 def draw_subset(groups: Places, size: int, random: np.random.RandomState) -> Places:

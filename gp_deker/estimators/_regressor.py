@@ -273,15 +273,16 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
     def _fit(self, columns: list[Column], observed: Observed) -> Mask:
         """Returns whether each row is distrusted."""
         inducing, random = check_count("num_inducing", self.num_inducing), check_random_state(self.random_state)
-        self._encoding, measured, subset, models, _, guide = self._prepare(columns, observed, random)
-        transform = choose_transform(self.target_transform, measured, guide, random)
+        prepared = self._prepare(columns, observed, random)
+        self._encoding, measured = prepared.encoding, prepared.measured
+        transform = choose_transform(self.target_transform, measured, prepared.guide, random)
         y, known = measured.y, measured.known
         z, known = (y, known) if transform is None else (transform(y), known * transform.slope(y) ** 2)
         self._target = target = Standardizer.of(SoftValue.of(z).softened(z))
         measured = measured._replace(y=target(z), known=known / target.scale / target.scale)
         atom = shared_value(y, measured.counts)
         plan = RoutePlan.of(self.route_, inducing)
-        ensemble, found, is_distrusted = train(models, guide, measured, y == atom, subset, plan)
+        ensemble, found, is_distrusted = train(prepared._replace(measured=measured), y == atom, plan)
         if observed.groups is not None:
             ensemble = replace(ensemble, repeats={})
         self._ensemble = ensemble if self.calibrate else replace(ensemble, factor=None)
@@ -299,7 +300,7 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         self.relevances_, self.weights_ = named_relevances(self, self._encoding, found.relevances), ensemble.weights
         self.target_power_ = 1.0 if transform is None else transform.power
         self.y_mean_, self.y_scale_ = float(target.center), float(target.scale)
-        self.n_iter_ = max(model.iterations for model in models)
+        self.n_iter_ = max(model.iterations for model in prepared.models)
         return is_distrusted[measured.of_table]
 
     def _prepare(self, columns: list[Column], observed: Observed, random: np.random.RandomState) -> Prepared:

@@ -12,7 +12,8 @@ from ._hyperparameters import KernelFit
 from ._member import Member
 from ._routes import RoutePlan
 from ._rows import DistinctRows, Measurements, Noise, keys_of, snapped
-from ._table import Array, Mask, Places
+from ._table import Array, Mask
+from ._trial import Prepared
 
 # The guide is fitted again while the wild rows or the weights change, up to this many times.
 _PASSES = 3
@@ -36,15 +37,14 @@ class _Settled(NamedTuple):
     judged: Judged
 
 
-def train(
-    models: list[KernelFit], guide: KernelFit, measured: Measurements, is_atom: Mask, subset: Places, plan: RoutePlan
-) -> Trained:
-    """The guide, one of the models, finds the loud and the wild rows. They count for less in the fits of all."""
+def train(prepared: Prepared, is_atom: Mask, plan: RoutePlan) -> Trained:
+    """The guide finds the loud and the wild rows. They count for less in the fits of all the models."""
+    models, guide, measured = prepared.models, prepared.guide, prepared.measured
     x = torch.tensor(measured.x, device=guide.raw_noise.device)
-    y, factors, judged = _settle(guide, measured, x, is_atom, subset, plan.pilot)
+    y, factors, judged = _settle(prepared, x, is_atom, plan.pilot)
     rows = measured.merged(y, factors)
     for model in sorted(models, key=lambda each: each is not guide):
-        model.fit(rows, subset, guide, is_local=plan.route == "neighbors")
+        model.fit(rows, prepared.subset, guide, is_local=plan.route == "neighbors")
     members = [Member(model, rows, x, plan) for model in models]
     found = assess(models, members, measured, is_atom, judged)
     noise = Noise.mixed(found.weights, [model.noise for model in models])
@@ -57,17 +57,15 @@ def train(
     return Trained(mixture, found, judged.is_wild)
 
 
-def _settle(
-    model: KernelFit, measured: Measurements, x: torch.Tensor, is_atom: Mask, subset: Places, plan: RoutePlan
-) -> _Settled:
-    is_local = plan.route == "neighbors"
+def _settle(prepared: Prepared, x: torch.Tensor, is_atom: Mask, plan: RoutePlan) -> _Settled:
+    model, measured, is_local = prepared.guide, prepared.measured, plan.route == "neighbors"
     # Neighbours are about equally loud, so weighing them would only misjudge how much of that is noise.
     is_even = is_local or bool(measured.known.any())
     # The first pass has soft tails. Far targets that agree with each other stay trusted, and get their values back.
     y, factors = SoftValue.of(measured.y).softened(measured.y), np.ones(len(measured.y))
     shown, earlier, was_wild = measured._replace(y=y), None, np.zeros(len(y), dtype=bool)
     for _ in range(_PASSES):
-        model.fit(rows := measured.merged(y, factors), subset, is_local=is_local)
+        model.fit(rows := measured.merged(y, factors), prepared.subset, is_local=is_local)
         found = assess([model], [Member(model, rows, x, plan)], shown, is_atom, earlier)
         judged, before, factors = found.judged, factors, _weight_factors(found, measured, model, is_even)
         if earlier is None and judged.is_wild.any():

@@ -24,7 +24,6 @@ class Prepared(NamedTuple):
     measured: Measurements
     subset: Places
     models: list[KernelFit]
-    settings: Settings
     #: The model that is fitted first. It judges the targets, and the others start from it.
     guide: KernelFit
 
@@ -34,12 +33,12 @@ class Prepared(NamedTuple):
     ) -> "Prepared":
         """:param choice: The user's kernels."""
         models = [KernelFit(kernel, settings) for kernel in kernels_for(choice, encoding)]
-        return cls(encoding, measured, subset, models, settings, models[0])
+        return cls(encoding, measured, subset, models, models[0])
 
     def without_steps(self, choice: KernelChoice) -> "Prepared":
         encoding = replace(self.encoding, parts=[part for part in self.encoding.parts if not part.has_steps])
         measured = self.measured._replace(x=self.measured.x[:, self.encoding.even_features])
-        settings = self.settings._replace(parts=encoding.part_of_each_feature)
+        settings = self.guide.settings._replace(parts=encoding.part_of_each_feature)
         return Prepared.of(encoding, measured, self.subset, choice, settings)
 
 
@@ -52,7 +51,7 @@ class Trial:
     def __init__(self, prepared: Prepared) -> None:
         y = SoftValue.of(prepared.measured.y).softened(prepared.measured.y)
         self._rows = prepared.measured._replace(known=0 * y).merged(Standardizer.of(y)(y))
-        self._x = torch.from_numpy(self._rows.x).to(prepared.settings.device)
+        self._x = torch.from_numpy(self._rows.x).to(prepared.guide.settings.device)
         tried = prepared.models[::2]
         # After its first fit, the first kernel's relevances give the neighbours.
         for model in [tried[0], *tried]:
@@ -72,7 +71,7 @@ class Trial:
 def best_trial(prepared: Prepared, choice: KernelChoice) -> Trial:
     """Steps can take most of the time, and many rows often do as well without them."""
     plain = Trial(prepared.without_steps(choice))
-    if prepared.encoding.even_features.all() or plain.error**2 < prepared.settings.noise_floor:
+    if prepared.encoding.even_features.all() or plain.error**2 < prepared.guide.settings.noise_floor:
         return plain
     stepped = Trial(prepared)
     return stepped if stepped.error < (1 - _LEAST_GAIN) * plain.error else plain
