@@ -22,6 +22,18 @@ def chunk_size(entries_for_each: int, smallest: int = _SMALLEST_CHUNK) -> int:
     return max(smallest, _CHUNK_ENTRIES // entries_for_each)
 
 
+def rows_in_a_solve(entries_for_each: int) -> int:
+    """Each solve reads the whole factorisation, which few rows would not repay."""
+    entries_for_each = max(1, entries_for_each)
+    return max(chunk_size(entries_for_each), min(1024, 2**24 // entries_for_each))
+
+
+def chunks(rows: int, entries_for_each: int) -> list[slice]:
+    """At least one slice of that many rows."""
+    size = rows_in_a_solve(entries_for_each)
+    return [slice(start, start + size) for start in range(0, max(1, rows), size)]
+
+
 class LazyMoments:
     """Computes the variances or the whole covariance when first asked, in the grad mode of its creation."""
 

@@ -15,7 +15,9 @@ from .._saved import saved_as
 from .._support.lazy_kernels import active_part, evaluate, gram_matrices, lazy_matrix
 from .._support.precision import full_precision
 from .._support.reporting import Progress
-from .posterior import LeftOut, Prediction, Spread, chunks
+from .lazy_covariance import chunks
+from .left_out import LeftOut
+from .posterior import Prediction, Spread
 
 Points: TypeAlias = NDArray[np.float64]
 Places: TypeAlias = NDArray[np.intp]

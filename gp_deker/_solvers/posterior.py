@@ -1,6 +1,5 @@
 """Conditioning a zero-mean GP on its training rows: by Cholesky, by conjugate gradients, or through inducing rows."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -15,11 +14,11 @@ from torch import Tensor
 from .._engine.columns import Columns
 from .._saved import saved_as
 from .._support.lazy_kernels import diagonal, evaluate
-from .._support.memory import require_memory
 from .._support.precision import full_precision
 from .._support.settings import SolverOptions
 from .conjugate_gradients import ConjugateGradients
-from .lazy_covariance import chunk_size
+from .lazy_covariance import chunks
+from .left_out import LeftOut, leave_out, leave_out_by_factor, leave_out_by_features
 from .low_rank import pivoted_cholesky
 
 Spread = Literal["variance", "covariance"] | None
@@ -28,8 +27,6 @@ Spread = Literal["variance", "covariance"] | None
 JITTER_TRIES = 8
 # Each leave-one-out variance costs conjugate gradients a solve.
 _SAMPLED_ROWS = 256
-# The inverse of a Cholesky factor is computed in this many strips of columns.
-_STRIPS = 6
 
 
 class Prediction(NamedTuple):
@@ -37,15 +34,6 @@ class Prediction(NamedTuple):
 
     mean: Tensor
     spread: Tensor | None
-
-
-@saved_as("left out")
-class LeftOut(NamedTuple):
-    """For some training rows, the error and the variance of predicting each one's target from the other groups."""
-
-    rows: Tensor
-    error: Tensor
-    variance: Tensor
 
 
 class Explained(NamedTuple):
@@ -201,16 +189,9 @@ class InducingPosterior(Posterior):
         coefficients = torch.cholesky_solve(factor.mT @ residual.unsqueeze(-1), self._precision_root)
         self._weights = torch.linalg.solve_triangular(self._inducing_root.mT, coefficients, upper=True).squeeze(-1)
 
-        def precisions(members: Tensor) -> Tensor:
-            whitened = torch.linalg.solve_triangular(self._precision_root, factor[members.flatten()].mT, upper=False)
-            whitened = whitened.unflatten(1, members.shape)
-            unit = (1 + 100 * torch.finfo(factor.dtype).eps) * torch.eye(members.size(1)).to(factor)
-            scales = deviation[members].unsqueeze(1) * deviation[members].unsqueeze(2)
-            return (unit - torch.einsum("mgi,mgj->gij", whitened, whitened)) / scales
-
         # The n x m factor is too large to keep, so what leaving out needs from it is taken now.
         solved = (residual - factor @ coefficients.squeeze(-1)) / deviation
-        self.left_out = leave_out(torch.arange(len(groups)).to(groups), groups, solved, precisions, factor.size(1))
+        self.left_out = leave_out_by_features(groups, solved, deviation, factor.__getitem__, self._precision_root)
 
     def weights(self, options: SolverOptions) -> Tensor:
         return self._weights
@@ -218,51 +199,6 @@ class InducingPosterior(Posterior):
     def _explain(self, columns: Tensor, options: SolverOptions) -> Explained:
         features = torch.linalg.solve_triangular(self._inducing_root, columns, upper=False)
         return Explained(features, features - torch.cholesky_solve(features, self._precision_root))
-
-
-def chunks(rows: int, entries_for_each: int) -> list[slice]:
-    """Slices of at least one chunk. Each reads the whole factorisation, which few rows would not repay."""
-    entries_for_each = max(1, entries_for_each)
-    size = max(chunk_size(entries_for_each), min(1024, 2**24 // entries_for_each))
-    return [slice(start, start + size) for start in range(0, max(1, rows), size)]
-
-
-def leave_out_by_factor(groups: Tensor, solved: Tensor, factor: Tensor) -> LeftOut:
-    """:param solved: The inverse covariance times the targets, which may have several columns.
-    :param factor: The covariance's Cholesky factor.
-    """
-    # The inverse factor is 0 above its diagonal. Skipping that part takes half the time of a whole inverse.
-    columns, width = torch.eye(len(factor), dtype=factor.dtype, device=factor.device), math.ceil(len(factor) / _STRIPS)
-    for first in range(0, len(factor), width):
-        strip = columns[first : first + width, first:]
-        strip.copy_(torch.linalg.solve_triangular(factor[first:, first:], strip.T, upper=False).T)
-
-    def precisions(members: Tensor) -> Tensor:
-        own = columns[members]
-        return torch.einsum("gin,gjn->gij", own, own)
-
-    return leave_out(torch.arange(len(groups)).to(groups), groups, solved, precisions, len(factor))
-
-
-def leave_out(
-    rows: Tensor, groups: Tensor, solved: Tensor, precisions: Callable[[Tensor], Tensor], entries_a_row: int
-) -> LeftOut:
-    """A group's errors have as their covariance the inverse of its block of the inverse covariance.
-
-    :param precisions: Gives those blocks, for the ``groups x size`` rows of some groups of one size.
-    """
-    error, variance = torch.zeros_like(solved), solved.new_zeros(len(solved))
-    ordered = rows[groups[rows].argsort(stable=True)]
-    sizes = groups.bincount()[groups[ordered]]
-    for size in sizes.unique().tolist():
-        what = f"Leaving out a group of {size} rows"
-        require_memory(32 * size**2, solved.device, what, "Use smaller groups, or a sample of their rows.")
-        alike = ordered[sizes == size].view(-1, size)
-        for members in (alike[each] for each in chunks(len(alike), size * max(size, entries_a_row))):
-            covariance = torch.linalg.inv(precisions(members))
-            error[members] = torch.einsum("gij,gj...->gi...", covariance, solved[members])
-            variance[members] = covariance.diagonal(dim1=1, dim2=2)
-    return LeftOut(rows, error[rows], variance[rows])
 
 
 def _lower_triangle(covariance: LinearOperator) -> Tensor:

@@ -7,7 +7,9 @@ import torch
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from .posterior import JITTER_TRIES, chunks, leave_out, leave_out_by_factor
+from .lazy_covariance import chunks
+from .left_out import leave_out_by_factor, leave_out_by_features
+from .posterior import JITTER_TRIES
 
 # Rows are scaled to a prior variance of 1, except those below this share of the mean variance, such as a blank image.
 _LEAST_VARIANCE = 1e-6
@@ -84,14 +86,12 @@ class WeightSpace:
         coefficients = torch.cholesky_solve(projected, factor)
         fitted = torch.cat([self._rows(each) @ coefficients for each in self._chunks])
 
-        def precisions(members: Tensor) -> Tensor:
-            rows = self._rows(members.flatten()) / noises[members].view(-1, 1)
-            whitened = torch.linalg.solve_triangular(factor, rows.T, upper=False).T.view(*members.shape, -1)
-            return noises[members].reciprocal().diag_embed() - whitened @ whitened.mT
-
         def left_out(groups: Tensor) -> Tensor:
-            rows, solved = torch.arange(len(groups)).to(groups), (targets - fitted) / noises.unsqueeze(-1)
-            return targets - leave_out(rows, groups, solved, precisions, len(factor)).error
+            def features(rows: Tensor) -> Tensor:
+                return self._rows(rows) / deviation[rows].unsqueeze(-1)
+
+            deviation, solved = noises.sqrt(), (targets - fitted) / noises.unsqueeze(-1)
+            return targets - leave_out_by_features(groups, solved, deviation, features, factor).error
 
         return Conditioned(coefficients, fitted, left_out)
 

@@ -9,13 +9,13 @@ from gpytorch.kernels import InducingPointKernel
 
 from .._flow import GradientFlow
 from .._saved import saved_as
+from .._solvers.left_out import LeftOut
 from .._solvers.neighbors import NeighborPosterior, NeighborSearch
 from .._solvers.posterior import (
     JITTER_TRIES,
     CholeskyPosterior,
     InducingPosterior,
     IterativePosterior,
-    LeftOut,
     Posterior,
     Spread,
 )
@@ -104,8 +104,10 @@ class Member:
 
     @cached_property
     def _flow(self) -> GradientFlow:
+        exact = TabularGP(self.kernel, self.model.train_inputs[0], self.model.train_targets, self.model.likelihood)
+        exact.mean_module = self.model.mean_module
         # Train the layers whose tangent kernel is this GP's kernel, so that training ends at this GP's mean.
-        return GradientFlow(self.model, "all" if isinstance(unscaled(self.kernel).base, NTKernel) else "readout")
+        return GradientFlow(exact.eval(), "all" if isinstance(unscaled(self.kernel).base, NTKernel) else "readout")
 
     def __getstate__(self) -> dict[str, Any]:
         # What a user's own calls have cached in the model may hold autograd graphs.

@@ -68,9 +68,9 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         for Gaussian predictions. Predictions stay in the target's units.
     :param calibrate: Whether left-out errors scale each variance, and give the quantiles their shape.
     :param route: ``"exact"`` (Cholesky), ``"matrix_free"``, ``"sparse"`` or ``"neighbors"``. ``"auto"`` goes by size,
-        and by whether near rows predict as well as many do.
+        and by whether near rows, or few inducing rows, predict as well as many do.
     :param subset_size: Hyperparameters are fitted on at most this many rows, or twice that with neighbours.
-    :param num_inducing: The number of inducing rows on the sparse route.
+    :param num_inducing: The number of inducing rows on the sparse route. ``"auto"`` may take fewer.
     :param max_iter: The most iterations for each kernel.
     :param device: Where torch computes. Inputs and results are NumPy arrays regardless.
     :param progress: Whether to show progress bars.
@@ -272,16 +272,15 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
 
     def _fit(self, columns: list[Column], observed: Observed) -> Mask:
         """Returns whether each row is distrusted."""
-        inducing, random = check_count("num_inducing", self.num_inducing), check_random_state(self.random_state)
-        prepared = self._prepare(columns, observed, random)
-        self._encoding, measured = prepared.encoding, prepared.measured
+        random = check_random_state(self.random_state)
+        prepared, plan = self._prepare(columns, observed, random)
+        self._encoding, measured, self.route_ = prepared.encoding, prepared.measured, plan.route
         transform = choose_transform(self.target_transform, measured, prepared.guide, random)
         y, known = measured.y, measured.known
         z, known = (y, known) if transform is None else (transform(y), known * transform.slope(y) ** 2)
         self._target = target = Standardizer.of(SoftValue.of(z).softened(z))
         measured = measured._replace(y=target(z), known=known / target.scale / target.scale)
         atom = shared_value(y, measured.counts)
-        plan = RoutePlan.of(self.route_, inducing)
         ensemble, found, is_distrusted = train(prepared._replace(measured=measured), y == atom, plan)
         if observed.groups is not None:
             ensemble = replace(ensemble, repeats={})
@@ -303,26 +302,28 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         self.n_iter_ = max(model.iterations for model in prepared.models)
         return is_distrusted[measured.of_table]
 
-    def _prepare(self, columns: list[Column], observed: Observed, random: np.random.RandomState) -> Prepared:
-        """Encodes the table, and sets ``route_``."""
+    def _prepare(
+        self, columns: list[Column], observed: Observed, random: np.random.RandomState
+    ) -> tuple[Prepared, RoutePlan]:
         subset_size, max_iter = check_count("subset_size", self.subset_size), check_count("max_iter", self.max_iter)
-        check_large_table(self.route, self.kernel, columns, self.num_inducing, device := check_device(self.device))
+        inducing, device = check_count("num_inducing", self.num_inducing), check_device(self.device)
+        check_large_table(self.route, self.kernel, columns, inducing, device)
         encoding = TableEncoding.of(columns, detail_for(self.kernel, len(columns)))
         measured = Measurements.of(encoding(columns), observed, encoding.even_features)
         settings = Settings(max_iter, self.progress, device, encoding.part_of_each_feature)
         rows, subset = len(measured.x), draw_subset(measured.groups, subset_size, random)
         chosen = Prepared.of(encoding, measured, subset, self.kernel, settings)
         check_subset(kernels := [model.kernel for model in chosen.models], len(subset), device)
-        self.route_ = choose_route(self.route, kernels, rows, self.num_inducing, device)
-        if self.route_ == "matrix_free":
+        plan = RoutePlan.of(choose_route(self.route, kernels, rows, inducing, device), inducing)
+        if plan.route == "matrix_free":
             for kernel in kernels:
                 check_matrix_free(kernel, torch.tensor(measured.x[:2], device=device))
         elif rows > FEW_ROWS:
             chosen = (trial := best_trial(chosen, self.kernel)).prepared
-            is_costly = self.route_ == "sparse" or (self.route_ == "exact" and device.type == "cpu")
-            if self.route == "auto" and is_costly and not trial.needs_far_rows():
-                self.route_ = "neighbors"
-        return chosen
+            is_costly = plan.route == "sparse" or (plan.route == "exact" and device.type == "cpu")
+            if self.route == "auto" and is_costly:
+                plan = trial.cheaper_plan(inducing) or plan
+        return chosen, plan
 
     def _gaussian(self, X: ArrayLike, spread: Spread, t: float | None) -> Gaussian:
         """Of the transformed target."""
@@ -330,8 +331,6 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         cells = self._encoding.cells(read_table(self, X, reset=False))
         if t is not None:
             t = t if np.ndim(t) == 0 and t == np.inf else check_number("t", t, allow_zero=True)
-            if self.route_ == "sparse":
-                raise ValueError("The sparse route has no training time. Fit with route='exact' or 'matrix_free'.")
         if spread == "covariance":
             rows, centers = len(cells), len(self._ensemble.members[0].centers)
             centers = min(centers, NEIGHBORS * rows) if self.route_ == "neighbors" else centers

@@ -1,10 +1,14 @@
 """A table made ready for the regressor and, if it is long, trials of which features, kernel and route suit it."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from .._solvers.left_out import LeftOut
 from ._encoding import TableEncoding
 from ._features import SoftValue
 from ._hyperparameters import KernelFit, Settings
@@ -17,6 +21,8 @@ from ._table import Places
 
 # What costs more must take this share off the left-out errors of this many rows.
 _LEAST_GAIN, _TRIED = 0.02, 1000
+# This many inducing rows cost little. They are tried on a sample of at most this many rows.
+_FEW_INDUCING, _SAMPLE_SIZE = 1000, 10_000
 
 
 class Prepared(NamedTuple):
@@ -56,16 +62,38 @@ class Trial:
         # After its first fit, the first kernel's relevances give the neighbours.
         for model in [tried[0], *tried]:
             model.fit(self._rows, prepared.subset, tried[0], is_local=True)
-        errors = {model: self._error_of(model, NEIGHBORS) for model in tried}
-        self.error, self.prepared = min(errors.values()), prepared._replace(guide=min(errors, key=errors.__getitem__))
+        left_out = {model: self._by_neighbors(model, NEIGHBORS) for model in tried}
+        guide = min(tried, key=lambda model: _mean_size(left_out[model].error))
+        self.prepared, self._scored = prepared._replace(guide=guide), left_out[guide].rows.numpy()
+        self.error = _mean_size(left_out[guide].error)
 
-    def needs_far_rows(self) -> bool:
-        """A smooth target gains from all rows. For a rough one the nearest say nearly everything."""
-        return self._error_of(self.prepared.guide, 4 * NEIGHBORS) < (1 - _LEAST_GAIN) * self.error
+    def cheaper_plan(self, inducing: int) -> RoutePlan | None:
+        """Neighbours suit a rough target, and few inducing rows a noisy one. ``None`` if more of either would pay.
 
-    def _error_of(self, model: KernelFit, neighbors: int) -> float:
-        member = Member(model, self._rows, self._x, RoutePlan("neighbors", neighbors, _TRIED))
-        return float(member.left_out.error.abs().mean())
+        :param inducing: The most inducing rows.
+        """
+        few = min(inducing, _FEW_INDUCING)
+        wide = _mean_size(self._by_neighbors(self.prepared.guide, 4 * NEIGHBORS).error)
+        if (coarse := self._error_by_inducing(math.ceil(few / 2))) >= self.error:
+            return None if _pays(wide, self.error) else RoutePlan.of("neighbors", inducing)
+        return None if _pays(min(wide, self._error_by_inducing(few)), coarse) else RoutePlan.of("sparse", few)
+
+    def _by_neighbors(self, model: KernelFit, count: int) -> LeftOut:
+        return Member(model, self._rows, self._x, RoutePlan("neighbors", count, _TRIED)).left_out
+
+    def _error_by_inducing(self, count: int) -> float:
+        """At the rows that the neighbours were scored on."""
+        sample = np.union1d(self._scored, np.random.default_rng(0).permutation(len(self._x))[:_SAMPLE_SIZE])
+        member = Member(self.prepared.guide, self._rows.select(sample), self._x[sample], RoutePlan("sparse", count))
+        return _mean_size(member.left_out.error[np.searchsorted(sample, self._scored)])
+
+
+def _mean_size(errors: Tensor) -> float:
+    return float(errors.abs().mean())
+
+
+def _pays(error: float, cheaper_error: float) -> bool:
+    return error < (1 - _LEAST_GAIN) * cheaper_error
 
 
 def best_trial(prepared: Prepared, choice: KernelChoice) -> Trial:
@@ -74,4 +102,4 @@ def best_trial(prepared: Prepared, choice: KernelChoice) -> Trial:
     if prepared.encoding.even_features.all() or plain.error**2 < prepared.guide.settings.noise_floor:
         return plain
     stepped = Trial(prepared)
-    return stepped if stepped.error < (1 - _LEAST_GAIN) * plain.error else plain
+    return stepped if _pays(stepped.error, plain.error) else plain

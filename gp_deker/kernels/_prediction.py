@@ -14,8 +14,8 @@ from torch import Tensor
 from .._engine.matrix_free import is_matrix_free
 from .._saved import saved_as
 from .._solvers.conjugate_gradients import is_iterative
-from .._solvers.lazy_covariance import LazyCovariance, LazyMoments
-from .._solvers.posterior import CholeskyPosterior, IterativePosterior, Posterior, Spread, chunks
+from .._solvers.lazy_covariance import LazyCovariance, LazyMoments, chunks
+from .._solvers.posterior import CholeskyPosterior, IterativePosterior, Posterior, Spread
 from .._support.checks import rounding_remedy
 from .._support.lazy_kernels import diagonal, evaluate
 from .._support.model_checks import missing_targets

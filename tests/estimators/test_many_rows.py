@@ -11,7 +11,9 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import log_loss
 
 from gp_deker import NTKernel
+from gp_deker._solvers.left_out import leave_out_by_features
 from gp_deker._solvers.neighbors import NeighborPosterior, NeighborSearch
+from gp_deker._solvers.ridge import WeightSpace
 from gp_deker.estimators import InfiniteWidthClassifier, _class_features, _regressor, _trial
 
 from ..support import dense
@@ -72,10 +74,41 @@ def test_neighbours_find_the_relevant_columns_and_are_calibrated(kernel):
 
 def test_auto_takes_neighbours_unless_far_rows_help(monkeypatch):
     monkeypatch.setattr(_regressor, "FEW_ROWS", 1000)
+    monkeypatch.setattr(_trial, "_FEW_INDUCING", 200)
     x, noise = table(1500, 8)[0], np.random.default_rng(1).normal(size=1500)
     rough, smooth = np.cumsum(table(1500, 2, 2)[0][:, 0])[x[:, 0].argsort().argsort()], x.sum(1) + np.abs(x).sum(1)
     assert quick().fit(x[:, :2], rough + 0.1 * noise).route_ == "neighbors"
     assert quick().fit(x, smooth + 0.1 * noise).route_ == "exact"
+
+
+def test_auto_averages_a_weak_signal_over_all_rows():
+    random = np.random.default_rng(0)
+    x, test = random.normal(size=(2, 6000, 30))
+    regressor = quick(subset_size=1000).fit(x, 0.06 * x.sum(1) + random.normal(size=6000))
+    signal = 0.06 * test.sum(1)
+    assert np.mean((regressor.predict(test) - signal) ** 2) < 0.2 * signal.var()
+    assert len(regressor.model_.covar_module.inducing_points) == 1000
+
+
+@pytest.mark.parametrize("sizes", [[1] * 30, [1, 2, 2, 6, 7, 12], [15, 15]])
+def test_leaving_out_a_group_of_any_size_is_a_fit_of_the_features_without_it(sizes):
+    groups = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))[torch.randperm(30)]
+    features, deviation, y = torch.randn(30, 6), 0.3 + torch.rand(30), torch.randn(30, 2)
+    covariance, scaled = features @ features.T + deviation.square().diag(), features / deviation[:, None]
+    root = torch.linalg.cholesky(scaled.T @ scaled + torch.eye(6))
+    left_out = leave_out_by_features(groups, torch.linalg.solve(covariance, y), deviation, scaled.__getitem__, root)
+    for row, error, variance in zip(*left_out, strict=True):
+        rest = groups != groups[row]
+        weights = torch.linalg.solve(covariance[rest][:, rest], covariance[rest, row])
+        torch.testing.assert_close(error, y[row] - weights @ y[rest])
+        torch.testing.assert_close(variance, covariance[row, row] - weights @ covariance[rest, row])
+
+
+def test_two_huge_groups_need_no_matrix_of_their_own():
+    features, groups = torch.randn(400_000, 3), torch.arange(400_000) % 2
+    y = features @ torch.tensor([[1.0], [-2.0], [0.5]]) / features.norm(dim=1, keepdim=True)
+    left_out = WeightSpace(features).condition(torch.ones(400_000), y + torch.randn_like(y)).left_out(groups)
+    torch.testing.assert_close(left_out, y, atol=0.03, rtol=0)
 
 
 def test_a_long_table_keeps_its_steps_only_if_they_pay(monkeypatch):

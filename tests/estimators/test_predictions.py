@@ -55,9 +55,7 @@ def test_uncalibrated_it_is_its_gpytorch_model(route, data):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_leave_one_out_is_what_leaving_out_gives(route, monkeypatch):
-    monkeypatch.setattr(
-        "gp_deker._solvers.posterior.chunks", lambda rows, _: [slice(i, i + 7) for i in range(0, rows, 7)]
-    )
+    monkeypatch.setattr("gp_deker._solvers.left_out.rows_in_a_solve", lambda _: 7)
     regressor = quick(route=route, num_inducing=10).fit(*table(30))
     model = regressor.model_
     (x,), residual = model.train_inputs, (model.train_targets - model.mean_module.constant).detach().numpy()
@@ -132,6 +130,12 @@ def test_training_runs_from_the_prior_to_the_posterior_mean(default):
     assert start[1].mean() > middle[1].mean() > end[1].mean()
 
 
+@pytest.mark.parametrize("t", [10.0, math.inf])
+def test_a_training_time_on_the_sparse_route_is_that_of_the_exact_gp(t):
+    exact, sparse = (quick(route=route, num_inducing=60).fit(*table(60)) for route in ("exact", "sparse"))
+    np.testing.assert_allclose(*(each.predict(TEST, return_std=True, t=t) for each in (sparse, exact)), atol=1e-4)
+
+
 @pytest.mark.parametrize("t", [None, 10.0])
 def test_means_and_variances_share_the_columns_between_test_and_training_rows(t, monkeypatch):
     regressor, shapes, forward = quick().fit(*table(30)), [], NNGPKernel.forward
@@ -154,8 +158,6 @@ def test_bad_requests(default):
         default.predict_interval(TEST, 95)
     with pytest.raises(ValueError, match=r"For 5%, pass 0\.05"):
         default.predict_quantiles(TEST, [5, 95])
-    with pytest.raises(ValueError, match="sparse route has no training time"):
-        quick(route="sparse").fit(*table(10)).predict(TEST, t=1.0)
     with pytest.raises(MemoryError, match="return_std=True"):
         default.predict(np.zeros((500_000, 3)), return_cov=True)
 
