@@ -70,13 +70,14 @@ def leave_out_by_features(
     for members in _groups_of_one_size(rows, groups, rank):
         whitened = torch.linalg.solve_triangular(root, features(members.flatten()).T, upper=False)
         whitened = whitened.T.reshape(*members.shape, rank)
-        # Over the deviations, the errors' covariance is (1 - WWᵀ)⁻¹ = 1 + gain·Wᵀ, by Woodbury's identity.
         if members.size(1) <= rank:
-            gain = _inverse_of_complement(whitened @ whitened.mT) @ whitened
+            covariance = _inverse_of_complement(whitened @ whitened.mT)
+            error[members], variance[members] = covariance @ residual[members], covariance.diagonal(dim1=1, dim2=2)
         else:
+            # By Woodbury's identity, the same covariance is 1 + gain·whitenedᵀ.
             gain = whitened @ _inverse_of_complement(whitened.mT @ whitened)
-        error[members] = residual[members] + gain @ (whitened.mT @ residual[members])
-        variance[members] = 1 + torch.linalg.vecdot(gain, whitened)
+            error[members] = residual[members] + gain @ (whitened.mT @ residual[members])
+            variance[members] = 1 + torch.linalg.vecdot(gain, whitened)
     return LeftOut(rows, (error * deviation.unsqueeze(-1)).view_as(solved), variance * deviation**2)
 
 

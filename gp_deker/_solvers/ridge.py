@@ -1,5 +1,6 @@
 """Conditioning one GP on several sets of noises and targets, from its kernel matrix or from explicit features."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from .posterior import JITTER_TRIES
 
 # Rows are scaled to a prior variance of 1, except those below this share of the mean variance, such as a blank image.
 _LEAST_VARIANCE = 1e-6
-# Products of features are taken this many columns at a time.
-_STRIP = 1024
+# Products of features are taken in this many strips of columns, which skips most of the upper triangle.
+_STRIPS = 4
 
 
 class Conditioned(NamedTuple):
@@ -102,10 +103,10 @@ class WeightSpace:
         """At least their lower triangle. They take long, and serve all multiples of these noises."""
         if self._latest is None or not torch.allclose(self._latest[0], noises, rtol=1e-12, atol=0):
             size = self._features.size(1)
-            total = noises.new_zeros(size, size)
+            total, width = noises.new_zeros(size, size), math.ceil(size / _STRIPS)
             for each in self._chunks:
                 rows = self._rows(each) / noises[each].sqrt().unsqueeze(-1)
-                for first in range(0, size, _STRIP):
-                    total[first:, first : first + _STRIP].addmm_(rows[:, first:].T, rows[:, first : first + _STRIP])
+                for first in range(0, size, width):
+                    total[first:, first : first + width].addmm_(rows[:, first:].T, rows[:, first : first + width])
             self._latest = noises, total
         return self._latest[1]

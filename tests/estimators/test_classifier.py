@@ -83,8 +83,7 @@ def spaces(x):
 
 
 @pytest.mark.parametrize("space", [0, 1], ids=["function space", "weight space"])
-def test_left_out_scores_are_those_of_a_fit_without_the_group(space, monkeypatch):
-    monkeypatch.setattr("gp_deker._solvers.ridge._STRIP", 4)
+def test_left_out_scores_are_those_of_a_fit_without_the_group(space):
     (x, labels), groups = map(torch.tensor, blobs(15)), torch.arange(15) // 2
     (both, gram), examples = spaces(x), examples_of(labels, groups)
     targets = examples.shares - examples.frequencies
