@@ -144,6 +144,18 @@ def test_a_later_format_is_refused(build, monkeypatch):
         pickle.loads(saved)
 
 
+@pytest.mark.parametrize("release", ["first", "second"])
+@torch.no_grad()
+def test_training_a_saved_sparse_regressor_ends_at_the_exact_mean(release):
+    regressor = pickle.loads(SAVED[release, "regressor, sparse"]["pickle"])
+    model, test = regressor.model_, regressor.standardize(TEST.numpy())
+    (x,), kernel, constant = model.train_inputs, model.covar_module.base_kernel, model.mean_module.constant
+    noisy = dense(kernel, x) + model.likelihood.training_noise.diag()
+    mean = constant + kernel(test, x).to_dense() @ torch.linalg.solve(noisy, model.train_targets - constant)
+    expected = regressor.y_mean_ + regressor.y_scale_ * mean.numpy()
+    np.testing.assert_allclose(regressor.predict(TEST.numpy(), t=math.inf), expected, atol=1e-9)
+
+
 def test_a_pickle_loads_before_the_package_is_imported():
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).route_)"
     saved = SAVED["first", "regressor, sparse"]["pickle"]
