@@ -55,7 +55,8 @@ def test_uncalibrated_it_is_its_gpytorch_model(route, data):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_leave_one_out_is_what_leaving_out_gives(route, monkeypatch):
-    monkeypatch.setattr("gp_deker._solvers.left_out.rows_in_a_solve", lambda _: 7)
+    for module in ("lazy_covariance", "left_out"):
+        monkeypatch.setattr(f"gp_deker._solvers.{module}.rows_in_a_solve", lambda _: 7)
     regressor = quick(route=route, num_inducing=10).fit(*table(30))
     model = regressor.model_
     (x,), residual = model.train_inputs, (model.train_targets - model.mean_module.constant).detach().numpy()
