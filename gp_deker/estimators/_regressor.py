@@ -33,10 +33,10 @@ from ._routes import (
     NEIGHBORS,
     Route,
     RoutePlan,
+    Workload,
     check_large_table,
     check_matrix_free,
     check_subset,
-    choose_route,
 )
 from ._rows import Measurements, Observed
 from ._standardizer import Standardizer, varies
@@ -314,15 +314,14 @@ class InfiniteWidthRegressor(RegressorMixin, Saved, BaseEstimator):
         rows, subset = len(measured.x), draw_subset(measured.groups, subset_size, random)
         chosen = Prepared.of(encoding, measured, subset, self.kernel, settings)
         check_subset(kernels := [model.kernel for model in chosen.models], len(subset), device)
-        plan = RoutePlan.of(choose_route(self.route, kernels, rows, inducing, device), inducing)
+        plan = (workload := Workload(kernels, rows, device)).plan(self.route, inducing)
         if plan.route == "matrix_free":
             for kernel in kernels:
                 check_matrix_free(kernel, torch.tensor(measured.x[:2], device=device))
         elif rows > FEW_ROWS:
             chosen = (trial := best_trial(chosen, self.kernel)).prepared
-            is_costly = plan.route == "sparse" or (plan.route == "exact" and device.type == "cpu")
-            if self.route == "auto" and is_costly:
-                plan = trial.cheaper_plan(inducing) or plan
+            if self.route == "auto" and (plan.route != "exact" or device.type == "cpu"):
+                plan = trial.best_plan(plan, workload, inducing)
         return chosen, plan
 
     def _gaussian(self, X: ArrayLike, spread: Spread, t: float | None) -> Gaussian:

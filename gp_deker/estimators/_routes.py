@@ -1,6 +1,8 @@
 """Which way to predict for a number of rows, and whether it fits in memory."""
 
+from bisect import bisect
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -46,10 +48,6 @@ class RoutePlan(NamedTuple):
     #: With neighbours, the most rows that are left out.
     scored: int | None = None
 
-    @classmethod
-    def of(cls, route: Route, inducing: int) -> "RoutePlan":
-        return cls(route, NEIGHBORS if route == "neighbors" else inducing, _SCORED)
-
     @property
     def pilot(self) -> "RoutePlan":
         """A quicker one, which leaves out every row."""
@@ -58,34 +56,47 @@ class RoutePlan(NamedTuple):
         return RoutePlan("exact" if self.route == "exact" else "sparse", min(self.size, _PILOT_INDUCING))
 
 
-def choose_route(route: Route, kernels: Sequence[Kernel], rows: int, inducing: int, device: torch.device) -> Route:
-    """Resolve ``"auto"`` by size, and refuse a route that cannot work before any time is spent on it."""
-    check_choice("route", route, Route)
-    count, inducing = len(kernels), min(inducing, rows)
-    numbers = {
-        "exact": (count + 2) * rows**2,
-        "sparse": 1.5 * rows * inducing + (2 * count + 2) * inducing**2,
-        "matrix_free": rows
-        * ((count + 2) * preconditioner_rank(rows, 1, device, SolverOptions.from_settings()) + 1000),
-        "neighbors": 1000 * rows,
-    }
-    if route == "auto":
-        affordable = 8 * numbers["exact"] <= total_bytes(device) / 3
-        quick = device.type != "cpu" or rows <= _MAX_EXACT_ROWS_ON_A_CPU
-        route = "sparse" if 8 * numbers["sparse"] <= total_bytes(device) / 2 else "neighbors"
-        route = "exact" if (affordable and quick) or rows == inducing else route
-        if all(any(part.matrix_free for part in own_kernels(kernel)) for kernel in kernels):
-            route = "matrix_free"
+class Workload(NamedTuple):
+    """The GPs that are to be conditioned, and where."""
 
-    what = f"route={route!r} with {rows} rows and {count} kernel(s)"
-    require_memory(8 * numbers[route], device, what, _REMEDIES[route])
-    return route
+    kernels: Sequence[Kernel]
+    rows: int
+    device: torch.device
+
+    def plan(self, route: Route, inducing: int) -> RoutePlan:
+        """Resolve ``"auto"`` by size, and refuse a route that cannot work before any time is spent on it."""
+        check_choice("route", route, Route)
+        if route == "auto":
+            affordable = self._bytes("exact", inducing) <= total_bytes(self.device) / 3
+            quick = self.device.type != "cpu" or self.rows <= _MAX_EXACT_ROWS_ON_A_CPU
+            route = "sparse" if self.affordable_inducing(inducing) == inducing else "neighbors"
+            route = "exact" if (affordable and quick) or self.rows <= inducing else route
+            if all(any(part.matrix_free for part in own_kernels(kernel)) for kernel in self.kernels):
+                route = "matrix_free"
+        what = f"route={route!r} with {self.rows} rows and {len(self.kernels)} kernel(s)"
+        require_memory(self._bytes(route, inducing), self.device, what, _REMEDIES[route])
+        return RoutePlan(route, NEIGHBORS if route == "neighbors" else inducing, _SCORED)
+
+    def affordable_inducing(self, wanted: int) -> int:
+        """As many of these inducing rows as half of the memory allows."""
+        return bisect(range(1, wanted + 1), total_bytes(self.device) / 2, key=partial(self._bytes, "sparse"))
+
+    def _bytes(self, route: Route, inducing: int) -> float:
+        count, rows, inducing = len(self.kernels), self.rows, min(inducing, self.rows)
+        rank = preconditioner_rank(rows, 1, self.device, SolverOptions.from_settings())
+        numbers = {
+            "exact": (count + 2) * rows**2,
+            "sparse": 1.5 * rows * inducing + (2 * count + 2) * inducing**2,
+            "matrix_free": rows * ((count + 2) * rank + 1000),
+            "neighbors": 1000 * rows,
+        }
+        return 8 * numbers[route]
 
 
 def check_large_table(route: Route, kernel: Any, columns: list[Column], inducing: int, device: torch.device) -> None:
     """Encoding a million rows and merging the equal ones takes many seconds, which a refusal need not wait for."""
     if (rows := least_distinct_rows(columns)) > _MAX_EXACT_ROWS_ON_A_CPU:
-        choose_route(route, build_kernels(kernel, len(columns)), rows, inducing, device)
+        Workload(build_kernels(kernel, len(columns)), rows, device).plan(route, inducing)
 
 
 def check_subset(kernels: Sequence[Kernel], rows: int, device: torch.device) -> None:

@@ -14,7 +14,7 @@ from ._features import SoftValue
 from ._hyperparameters import KernelFit, Settings
 from ._kernels import KernelChoice, kernels_for
 from ._member import Member
-from ._routes import NEIGHBORS, RoutePlan
+from ._routes import NEIGHBORS, RoutePlan, Workload
 from ._rows import Measurements
 from ._standardizer import Standardizer
 from ._table import Places
@@ -67,16 +67,20 @@ class Trial:
         self.prepared, self._scored = prepared._replace(guide=guide), left_out[guide].rows.numpy()
         self.error = _mean_size(left_out[guide].error)
 
-    def cheaper_plan(self, inducing: int) -> RoutePlan | None:
-        """Neighbours suit a rough target, and few inducing rows a noisy one. ``None`` if more of either would pay.
+    def best_plan(self, by_size: RoutePlan, workload: Workload, inducing: int) -> RoutePlan:
+        """Neighbours suit a rough target, and few inducing rows a noisy one, unless more of either would pay.
 
+        :param by_size: The most exact plan that the rows allow.
         :param inducing: The most inducing rows.
         """
+        inducing = workload.affordable_inducing(inducing)
         few = min(inducing, _FEW_INDUCING)
         wide = _mean_size(self._by_neighbors(self.prepared.guide, 4 * NEIGHBORS).error)
         if (coarse := self._error_by_inducing(math.ceil(few / 2))) >= self.error:
-            return None if _pays(wide, self.error) else RoutePlan.of("neighbors", inducing)
-        return None if _pays(min(wide, self._error_by_inducing(few)), coarse) else RoutePlan.of("sparse", few)
+            return by_size if _pays(wide, self.error) else workload.plan("neighbors", inducing)
+        if not _pays(min(wide, self._error_by_inducing(few)), coarse):
+            return workload.plan("sparse", few)
+        return by_size if by_size.route == "exact" else workload.plan("sparse", inducing)
 
     def _by_neighbors(self, model: KernelFit, count: int) -> LeftOut:
         return Member(model, self._rows, self._x, RoutePlan("neighbors", count, _TRIED)).left_out

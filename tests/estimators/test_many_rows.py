@@ -14,7 +14,7 @@ from gp_deker import NTKernel
 from gp_deker._solvers.left_out import leave_out_by_features
 from gp_deker._solvers.neighbors import NeighborPosterior, NeighborSearch
 from gp_deker._solvers.ridge import WeightSpace
-from gp_deker.estimators import InfiniteWidthClassifier, _class_features, _regressor, _trial
+from gp_deker.estimators import InfiniteWidthClassifier, _class_features, _regressor, _routes, _trial
 
 from ..support import dense
 from .support import covered, curve, quick, table
@@ -81,13 +81,16 @@ def test_auto_takes_neighbours_unless_far_rows_help(monkeypatch):
     assert quick().fit(x, smooth + 0.1 * noise).route_ == "exact"
 
 
-def test_auto_averages_a_weak_signal_over_all_rows():
+@pytest.mark.parametrize("inducing", [1000, 400])
+def test_auto_averages_a_weak_signal_over_all_rows(inducing, monkeypatch):
+    if inducing < 1000:
+        monkeypatch.setattr(_routes, "total_bytes", lambda device: 2 * 8 * (9000 * inducing + 4 * inducing**2))
     random = np.random.default_rng(0)
     x, test = random.normal(size=(2, 6000, 30))
     regressor = quick(subset_size=1000).fit(x, 0.06 * x.sum(1) + random.normal(size=6000))
     signal = 0.06 * test.sum(1)
     assert np.mean((regressor.predict(test) - signal) ** 2) < 0.2 * signal.var()
-    assert len(regressor.model_.covar_module.inducing_points) == 1000
+    assert len(regressor.model_.covar_module.inducing_points) == inducing
 
 
 @pytest.mark.parametrize("sizes", [[1] * 30, [1, 2, 2, 6, 7, 12], [15, 15]])
