@@ -9,10 +9,11 @@ from sklearn.datasets import make_friedman1
 
 from gp_deker.estimators import InfiniteWidthClassifier, InfiniteWidthRegressor
 
-if __name__ == "__main__":
-    x, y = make_friedman1(1001, 10, noise=1.0, random_state=0)
+
+def compare(draw):
+    x, y = make_friedman1(1001, 10, noise=1.0, random_state=draw)
     x, y, new = x[:-1], y[:-1], x[-1:]
-    quiet, rows = {"verbose": 0, "allow_writing_files": False}, []
+    quiet = {"verbose": 0, "allow_writing_files": False}
     for ours, peer, target in [
         (InfiniteWidthRegressor(), CatBoostRegressor(**quiet), y),
         (InfiniteWidthClassifier(), CatBoostClassifier(**quiet), y > y.mean()),
@@ -26,7 +27,12 @@ if __name__ == "__main__":
             times["ours"] / times["peer"],
             *(1000 * each for each in one_row.values()),
         ]
-        rows.append([type(ours).__name__, *costs, len(pickle.dumps(ours)) / 1e6])
+        yield [type(ours).__name__, *costs, len(pickle.dumps(ours)) / 1e6]
+
+
+if __name__ == "__main__":
+    # The number of iterations varies with the data, so each estimator's worst ratio of five is shown.
+    rows = [max(draws, key=lambda row: row[3]) for draws in zip(*map(compare, range(5)), strict=True)]
     print(describe_machine("cpu"))
     header = ["Estimator", "Fit, s", "CatBoost's, s", "Ratio", "One row, ms", "With its uncertainty", "Pickle, MB"]
     print_table("Friedman's first function", header, rows)

@@ -128,9 +128,11 @@ def stacking_weights(errors: Array, variances: Array) -> Array:
     standardised = errors / np.sqrt(variances.mean(0))
     products = standardised @ standardised.T
 
-    def loss(logits: Array) -> float:
-        weights = softmax(logits)
-        return np.log(weights @ products @ weights + 1e-12) / 2 - log_softmax(logits).sum() / errors.shape[1]
+    def loss_and_gradient(logits: Array) -> tuple[float, Array]:
+        weights, rows = softmax(logits), errors.shape[1]
+        squares = weights @ products @ weights + 1e-12
+        in_logs = weights * (products @ weights) / squares - 1 / rows
+        return np.log(squares) / 2 - log_softmax(logits).sum() / rows, in_logs - weights * in_logs.sum()
 
     with GLOBAL_STATE_LOCK:
-        return softmax(minimize(loss, np.zeros(len(errors)), method="BFGS", jac="3-point", tol=1e-8).x)
+        return softmax(minimize(loss_and_gradient, np.zeros(len(errors)), method="BFGS", jac=True, tol=1e-8).x)

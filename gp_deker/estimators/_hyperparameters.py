@@ -58,6 +58,8 @@ class KernelFit(gpytorch.Module):
     def __init__(self, kernel: ScaleKernel, settings: Settings) -> None:
         super().__init__()
         self.kernel, self.settings, self.iterations, self._is_started = kernel, settings, 0, False
+        #: Minus the last fit's log posterior, for each row.
+        self.loss = math.inf
         self.raw_centre, self.raw_noise = torch.nn.Parameter(torch.zeros(())), torch.nn.Parameter(torch.zeros(2))
         self.register_constraint("raw_noise", GreaterThan(settings.noise_floor))
         self.to(settings.device, torch.float64)
@@ -197,7 +199,7 @@ class KernelFit(gpytorch.Module):
         coordinates.write(search.position)
         for part in self._scaled:
             part.lengthscale = (part.lengthscale / self._lift()).detach()
-        self.iterations = max(self.iterations, len(search.history))
+        self.iterations, self.loss = max(self.iterations, len(search.history)), search.loss
         if len(search.history) >= max_iter:
             message = f"The {name} was still improving after {max_iter} iterations. Raise max_iter."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)

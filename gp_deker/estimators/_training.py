@@ -45,6 +45,8 @@ def train(prepared: Prepared, is_atom: Mask, plan: RoutePlan) -> Trained:
     rows = measured.merged(y, factors)
     for model in sorted(models, key=lambda each: each is not guide):
         model.fit(rows, prepared.subset, guide, is_local=plan.route == "neighbors")
+        # The next kernel starts from the relevances and the noise of the best so far.
+        guide = min(guide, model, key=lambda each: each.loss)
     members = [Member(model, rows, x, plan) for model in models]
     found = assess(models, members, measured, is_atom, judged)
     noise = Noise.mixed(found.weights, [model.noise for model in models])

@@ -30,7 +30,7 @@ class Prepared(NamedTuple):
     measured: Measurements
     subset: Places
     models: list[KernelFit]
-    #: The model that is fitted first. It judges the targets, and the others start from it.
+    #: The model that is fitted first. It judges the targets.
     guide: KernelFit
 
     @classmethod

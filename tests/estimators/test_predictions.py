@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from gpytorch.kernels import MaternKernel
 from scipy.stats import norm
 
 from gp_deker import NNGPKernel
-from gp_deker.estimators import InfiniteWidthRegressor, _routes
+from gp_deker.estimators import InfiniteWidthRegressor, _regressor, _routes
 from gp_deker.estimators._ensemble import stacking_weights
 from gp_deker.estimators._features import Steps
 from gp_deker.metrics import coverage, log_likelihood
@@ -93,6 +94,15 @@ def test_weights_give_the_best_mean_whatever_variances_are_claimed(claimed):
     errors = np.random.default_rng(0).normal(size=(2, 20_000)) * [[1.0], [2.0]]
     variances = np.outer(claimed, np.ones(20_000))
     np.testing.assert_allclose(stacking_weights(errors, variances), [0.8, 0.2], atol=0.01)
+
+
+def test_a_kernel_starts_from_the_best_fit_so_far(monkeypatch):
+    """The first kernel has one lengthscale, and so cannot tell the third that ten columns are useless."""
+    monkeypatch.setattr(_regressor, "train", spy := Mock(wraps=_regressor.train))
+    InfiniteWidthRegressor([NNGPKernel(1), MaternKernel, MaternKernel]).fit(*table(200, 12))
+    _, second, third = spy.call_args.args[0].models
+    assert third.iterations < second.iterations / 2
+    assert third.loss == pytest.approx(second.loss, abs=0.01)
 
 
 @pytest.mark.parametrize("route", ["exact", "neighbors"])
