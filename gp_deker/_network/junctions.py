@@ -79,11 +79,10 @@ class Product(Junction):
 
     def rows(self, one: RowState, two: RowState, hyperparameters: Hyperparameters) -> tuple[RowState, None]:
         std = (one.std * two.std).clamp_min(math.sqrt(torch.finfo(one.std.dtype).tiny))
-        mean = None if one.mean is None or two.mean is None else one.mean * two.mean
         stays_zero = (
             None if one.stays_zero is None or two.stays_zero is None else one.stays_zero.maximum(two.stays_zero)
         )
-        return one._replace(std=std, stays_zero=stays_zero, mean=mean, loadings=None), None
+        return one._replace(std=std, stays_zero=stays_zero, mean=product_mean(one.mean, two.mean), loadings=None), None
 
     def pairs(self, one: PairState, two: PairState, left: None, right: None) -> PairState:
         tangent = product_rule((1 - one.versine, one.tangent), (1 - two.versine, two.tangent))
@@ -107,6 +106,11 @@ class Concatenate(Operation):
         total = sum(each.size(-1) for each in parts)
         scaled = ((share * total / each.size(-1)) ** 0.5 * each for share, each in zip(self.shares, parts, strict=True))
         return torch.cat([*scaled], dim=-1)
+
+
+def product_mean(one: Tensor | None, two: Tensor | None) -> Tensor | None:
+    """Of independent factors. ``None`` is a mean of zero."""
+    return None if one is None or two is None else one * two
 
 
 def product_rule(one: tuple[Tensor, Tensor | None], two: tuple[Tensor, Tensor | None]) -> Tensor | None:

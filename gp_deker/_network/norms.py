@@ -29,9 +29,13 @@ class Affine(Operation, Layer):
     drawn = "gain", "shift", "spread"
 
     @staticmethod
+    def are_even(gains: Tensor, shifts: Tensor) -> bool:
+        return bool((gains == gains[0]).all() and (shifts == shifts[0]).all())
+
+    @staticmethod
     def summary(gains: Tensor, shifts: Tensor) -> dict[str, float]:
         """The three fields, from a gain and a shift for each channel."""
-        if (gains == gains[0]).all() and (shifts == shifts[0]).all():
+        if Affine.are_even(gains, shifts):
             return {"gain": gains[0].item(), "shift": shifts[0].item(), "spread": 0.0}
         gain = gains.square().mean().sqrt().item()
         shift = (gains * shifts).mean().item() / gain

@@ -18,6 +18,13 @@ def with_value(formula: Tensor, value: Tensor) -> Tensor:
     return value.detach() + (formula - formula.detach())
 
 
+def angle_with_constant_ends(pair: GaussianPair, is_inside: Tensor) -> tuple[Tensor, Tensor]:
+    """The angle and its sine. At the ends the angle is 0 or π, and the sine is 1, which is safe to divide by."""
+    sine = torch.where(is_inside, pair.sine_squared, 1.0).sqrt()
+    at_ends = math.pi * (pair.versine > 1).to(sine.dtype)
+    return torch.where(is_inside, torch.atan2(sine, pair.correlation), at_ends), sine
+
+
 class PlainRunner(Runner):
     """Serves one evaluation, and learns from it whether the kernel has a cusp or a jump at tied rows."""
 
@@ -41,10 +48,8 @@ class PlainPair(GaussianPair):
     @cached_property
     def _angle_and_sine(self) -> tuple[Tensor, Tensor]:
         """At 0 and π they are constants. The bend after a kink is cubic there, so it keeps two derivatives."""
-        is_inside = self.sine_squared > 0
-        sine = torch.where(is_inside, self.sine_squared, 1.0).sqrt()
-        at_ends = math.pi * (self.versine > 1).to(sine.dtype)
-        return torch.where(is_inside, torch.atan2(sine, self.correlation), at_ends), torch.where(is_inside, sine, 0.0)
+        angle, sine = angle_with_constant_ends(self, is_inside := self.sine_squared > 0)
+        return angle, torch.where(is_inside, sine, 0.0)
 
     def _like(self, std1: Tensor, std2: Tensor, versine: Tensor, coversine: Tensor | None) -> GaussianPair:
         return PlainPair(std1, std2, versine, coversine, self._run)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._numerics.pair import GaussianPair
+from .._numerics.plain import angle_with_constant_ends
 
 # Beyond this many standard deviations, the normal density is 0 in float64.
 _FAR = 40.0
@@ -50,8 +51,7 @@ def products(left_slope: float, pair: GaussianPair, one: Cut, two: Cut) -> tuple
     eps = torch.finfo(pair.versine.dtype).eps
     # At a correlation of ±1 the angle and the conditional scores are constants. That keeps two derivatives right.
     is_inside = pair.sine_squared > eps**2
-    sine = torch.where(is_inside, pair.sine_squared, 1.0).sqrt()
-    angle = torch.where(is_inside, torch.atan2(sine, pair.correlation), math.pi * (pair.versine > 1).to(sine.dtype))
+    angle, sine = angle_with_constant_ends(pair, is_inside)
 
     def score_given_zero(own: Cut, other: Cut) -> Tensor:
         gap = own.score - other.score + pair.versine * other.score

@@ -109,7 +109,7 @@ def _with_gains(
         (operation, sources), own = of_kind(kind), (gains[kinds == kind], shifts[kinds == kind])
         if not own[0].any():
             raise NoLimitError("has a gain of zero. Leave that branch out, or give it a gain.")
-        operation, is_uneven = replace(operation, **Affine.summary(*own)), any(len(each.unique()) > 1 for each in own)
+        operation, is_uneven = replace(operation, **Affine.summary(*own)), not Affine.are_even(*own)
         if is_uneven and not rules.are_alike(sources[0]):
             raise NoLimitError("has uneven gains for the inputs or a flattened part. Call its reset_parameters().")
         if type(operation) is Affine and not is_uneven:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._network.axis import AxisMap, Maps
-from ..._network.junctions import product_rule
+from ..._network.junctions import product_mean, product_rule
 from ..._network.layer import Hyperparameters, PairState, RowState
 from ..._network.spatial import Input
 from ..._numerics.plain import PlainRunner
@@ -41,8 +41,7 @@ class UnitMoments(NamedTuple):
     loadings: Tensor | None = None
 
     def times(self, other: "UnitMoments") -> "UnitMoments":
-        mean = None if self.mean is None or other.mean is None else self.mean * other.mean
-        return UnitMoments(self.variance * other.variance, mean)
+        return UnitMoments(self.variance * other.variance, product_mean(self.mean, other.mean))
 
     def state(self) -> RowState:
         # A blank patch gets a tiny variance, but one whose powers stay finite in the backward pass.
