@@ -70,19 +70,17 @@ def _listed(choice: KernelChoice) -> Sequence[Any]:
 
 def detail_for(choice: KernelChoice, columns: int) -> Detail:
     """How a table is encoded for these kernels."""
-    # With one feature, a single lengthscale would pass for one for each.
-    kernels = build_kernels(choice, features := max(columns, 2))
     if any(
         part.active_dims is not None
         or isinstance(part, FiniteWidthKernel)
         or (isinstance(part, RecursiveKernel) and part.input_shape is not None)
         or (isinstance(given, Kernel) and part.ard_num_dims is not None)
-        for given, kernel in zip(_listed(choice), kernels, strict=True)
+        for given, kernel in zip(_listed(choice), build_kernels(choice, columns), strict=True)
         for part in kernel.modules()
         if isinstance(part, Kernel)
     ):
         return "position"
-    return "steps" if all(with_lengthscales(each, features) for each in kernels) else "values"
+    return "steps" if all(with_lengthscales(each, 2) for each in build_kernels(choice, 2)) else "values"
 
 
 def with_lengthscales(kernel: Kernel, features: int) -> list[Kernel]:

@@ -84,6 +84,7 @@ def test_auto_takes_neighbours_unless_far_rows_help(monkeypatch):
 @pytest.mark.parametrize("inducing", [1000, 400])
 def test_auto_averages_a_weak_signal_over_all_rows(inducing, monkeypatch):
     if inducing < 1000:
+        # Half of this memory holds just that many inducing rows.
         monkeypatch.setattr(_routes, "total_bytes", lambda device: 2 * 8 * (9000 * inducing + 4 * inducing**2))
     random = np.random.default_rng(0)
     x, test = random.normal(size=(2, 6000, 30))
